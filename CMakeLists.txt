@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.20)
+project(mtp_bench LANGUAGES CXX)
+include(CheckCXXCompilerFlag)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(src ${CMAKE_CURRENT_SOURCE_DIR}/kernels/csrc)
+# A compiler that fused a multiply and an add in one tile shape but not in another would make a
+# row's result depend on its neighbours. The kernels fuse explicitly.
+set(exact_floats -ffp-contract=off -fno-math-errno)
+
+find_package(Threads REQUIRED)
+add_library(mtp_engine STATIC
+  ${src}/attention.cpp ${src}/dispatch.cpp ${src}/engine.cpp
+  ${src}/feed_forward.cpp ${src}/gated_delta.cpp ${src}/pool.cpp)
+target_compile_options(mtp_engine PRIVATE ${exact_floats})
+target_include_directories(mtp_engine INTERFACE ${src})
+target_link_libraries(mtp_engine PUBLIC Threads::Threads)
+
+# Compiles the kernels for one instruction set, if the compiler knows its flags (ARGN).
+function(add_simd_target name layer)
+  string(JOIN " " flags ${ARGN})
+  check_cxx_compiler_flag("${flags}" compiles_${name})
+  if(compiles_${name})
+    add_library(mtp_${name} OBJECT ${src}/target/target.cpp)
+    target_compile_definitions(mtp_${name} PRIVATE MTP_TARGET=${name} MTP_LAYER_${layer})
+    target_compile_options(mtp_${name} PRIVATE ${exact_floats} ${ARGN})
+    target_sources(mtp_engine PRIVATE $<TARGET_OBJECTS:mtp_${name}>)
+    target_compile_definitions(mtp_engine PRIVATE MTP_HAS_${name})
+  endif()
+endfunction()
+
+add_simd_target(portable PORTABLE)
+set(processor ${CMAKE_SYSTEM_PROCESSOR})
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor "${CMAKE_OSX_ARCHITECTURES}")
+endif()
+if(processor MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_simd_target(avx2 AVX2 ${avx2})
+  add_simd_target(avx512 AVX512 ${avx512})
+  add_simd_target(avx512_vnni AVX512 ${avx512} -mavx512vnni)
+elseif(processor MATCHES "^(aarch64|arm64)$")
+  add_simd_target(neon NEON -march=armv8.2-a+dotprod)
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NOMINSIZE ${src}/bindings.cpp)
+  target_link_libraries(_native PRIVATE mtp_engine)
+  install(TARGETS _native LIBRARY DESTINATION mtp_kernels)
+else()  # a plain CMake build, such as a cross build, makes the check of each target against portable
+  add_executable(cross_check tests/kernels/cross_check.cpp)
+  target_link_libraries(cross_check PRIVATE mtp_engine)
+endif()

@@ -1,0 +1,320 @@
+// The Python module. Every size is checked here, or by the operation, before a kernel sees a pointer.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "attention.h"
+#include "dispatch.h"
+#include "encodings.h"
+#include "feed_forward.h"
+#include "gated_delta.h"
+
+namespace nb = nanobind;
+using namespace mtp;
+
+namespace {
+
+using Rows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Row = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Ids = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Raw = nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>;  // [matrices, rows, bytes]
+using Output = nb::ndarray<nb::numpy, float>;
+
+constexpr size_t kMaxSize = 1 << 24;  // of any one axis, which keeps index arithmetic in range
+
+template <class T = float>
+nb::ndarray<nb::numpy, T> make_array(std::initializer_list<size_t> shape) {
+  size_t count = 1;
+  for (size_t size : shape) count *= size;
+  Buffer<T> buffer = allocate<T>(count);
+  nb::capsule owner(buffer.get(), [](void* p) noexcept { AlignedDelete{}(p); });
+  return {buffer.release(), shape, owner};
+}
+
+int checked(size_t size, size_t most = kMaxSize) {
+  require(size >= 1 && size <= most, "a size is zero or too large");
+  return int(size);
+}
+
+Input input(const Rows& x) { return {x.data(), checked(x.shape(0)), checked(x.shape(1))}; }
+
+const float* shaped(const Rows& x, size_t rows, size_t columns) {
+  require(x.shape(0) == rows && x.shape(1) == columns, "an input has the wrong shape");
+  return x.data();
+}
+
+std::vector<float> copied(const Row& x, size_t size) {
+  require(x.shape(0) == size, "a vector has the wrong length");
+  return {x.data(), x.data() + size};
+}
+
+// Releases the GIL, then has the engine to itself.
+struct Operation {
+  explicit Operation(Engine& engine) : lock(engine.busy) { engine.arena.reset(); }
+  nb::gil_scoped_release unlocked;
+  std::lock_guard<std::mutex> lock;
+};
+
+// Matrices of one shape (a weight, or a layer's experts), and the arrays that they point into.
+struct Stack {
+  std::vector<Matrix> matrices;
+  std::vector<Raw> owners;
+
+  void append(const std::string& encoding, size_t columns, const Raw& data, const std::optional<Raw>& scales,
+              const std::optional<Raw>& biases, const std::string& scale_type, int group) {
+    const EncodingInfo& info = encoding_named(encoding);
+    const size_t count = checked(data.shape(0)), rows = checked(data.shape(1));
+    auto expect = [&](const std::optional<Raw>& array, size_t row_bytes) {
+      require(array && array->shape(0) == count && array->shape(1) == rows && array->shape(2) == row_bytes,
+              "a weight's arrays do not match its shape");
+      require(array->stride(2) == 1 && (rows == 1 || array->stride(1) == int64_t(row_bytes)), "a weight's rows must be contiguous");
+      owners.push_back(*array);
+    };
+    Matrix m{};
+    m.encoding = info.encoding;
+    m.rows = rows;
+    m.columns = checked(columns, is_float(m.encoding) ? kMaxSize : kMaxPackedColumns);
+    m.row_bytes = columns / info.block_weights * info.block_bytes;
+    require(columns % info.block_weights == 0, "a row is not a whole number of blocks");
+    require(matrices.empty() || (matrices[0].rows == m.rows && matrices[0].columns == m.columns), "experts differ in shape");
+    expect(data, m.row_bytes);
+    if (is_affine(m.encoding)) {
+      require((group == 32 || group == 64 || group == 128) && columns % group == 0, "the group size must be 32, 64 or 128");
+      m.group = group;
+      m.scale_type = float_type_named(scale_type);
+      expect(scales, columns / group * float_bytes(m.scale_type));
+      expect(biases, columns / group * float_bytes(m.scale_type));
+    }
+    for (int64_t i = 0; i < int64_t(count); ++i) {
+      m.data = data.data() + i * data.stride(0);
+      if (m.group) m.scales = scales->data() + i * scales->stride(0), m.biases = biases->data() + i * biases->stride(0);
+      matrices.push_back(m);
+    }
+  }
+
+  const Matrix& only() const {
+    require(matrices.size() == 1, "expected one matrix");
+    return matrices[0];
+  }
+};
+
+Output product(Engine& engine, const Rows& rows, const Stack& weight, bool round) {
+  Input x = input(rows);
+  Output out = make_array({rows.shape(0), size_t(weight.only().rows)});
+  Operation operation(engine);
+  Product made = engine.product(weight.only(), x, out.data(), x.rows);
+  made.round = round;
+  engine.run({made});
+  return out;
+}
+
+std::vector<Output> project(Engine& engine, const Rows& rows, const std::vector<const Stack*>& weights) {
+  Input x = input(rows);
+  std::vector<Output> outs;
+  for (const Stack* weight : weights) {
+    require(weight, "expected a weight");
+    outs.push_back(make_array({rows.shape(0), size_t(weight->only().rows)}));
+  }
+  Operation operation(engine);
+  std::vector<Product> products;
+  for (size_t i = 0; i < weights.size(); ++i) products.push_back(engine.product(weights[i]->only(), x, outs[i].data(), x.rows));
+  engine.run(products);
+  return outs;
+}
+
+auto argmax(Engine& engine, const Rows& rows, const Stack& weight) {
+  Input x = input(rows);
+  const Matrix& w = weight.only();
+  auto out = make_array<int32_t>({rows.shape(0)});
+  Operation operation(engine);
+  float* logits = engine.arena.take<float>(x.rows * w.rows);
+  Product made = engine.product(w, x, logits, x.rows);
+  made.round = false;
+  engine.run({made});
+  engine.for_rows(x.rows, w.rows, [&](int64_t row) { out.data()[row] = engine.kernels.argmax(logits + row * w.rows, int(w.rows)); });
+  return out;
+}
+
+Output embed(Engine& engine, const Stack& weight, const Ids& tokens) {
+  const Matrix& w = weight.only();
+  const std::vector<int32_t> ids(tokens.data(), tokens.data() + checked(tokens.shape(0)));
+  for (int32_t id : ids) require(id >= -1 && id < w.rows, "a token id is out of range");
+  Output out = make_array({ids.size(), size_t(w.columns)});
+  Operation operation(engine);
+  engine.for_rows(ids.size(), w.columns, [&](int64_t row) {
+    engine.kernels.decode_row(w, ids[row] < 0 ? w.rows - 1 : ids[row], out.data() + row * w.columns);
+    engine.round(out.data() + row * w.columns, w.columns);
+  });
+  return out;
+}
+
+Output add(Engine& engine, const Rows& rows, const Rows& other) {
+  const Input x = input(rows);
+  const bool broadcast = other.shape(0) == 1;
+  const float* y = shaped(other, broadcast ? 1 : x.rows, x.columns);
+  Output out = make_array({rows.shape(0), rows.shape(1)});
+  Operation operation(engine);
+  engine.for_rows(x.rows, x.columns, [&](int64_t row) {
+    float* total = out.data() + row * x.columns;
+    std::copy_n(x.data + row * x.columns, x.columns, total);
+    engine.kernels.blend(1, total, 1, broadcast ? y : y + row * x.columns, x.columns);
+    engine.round(total, x.columns);
+  });
+  return out;
+}
+
+Output rms_norm(Engine& engine, const Rows& rows, const Row& gamma, float eps) {
+  const Input x = input(rows);
+  require(gamma.shape(0) == rows.shape(1), "a norm has the wrong length");
+  Output out = make_array({rows.shape(0), rows.shape(1)});
+  Operation operation(engine);
+  engine.for_rows(x.rows, x.columns, [&](int64_t row) {
+    engine.rms_norm(x.data + row * x.columns, gamma.data(), eps, out.data() + row * x.columns, x.columns);
+  });
+  return out;
+}
+
+std::pair<Output, Output> add_norm(Engine& engine, const Rows& x, const Rows& delta, const Row& gamma, float eps) {
+  Output total = add(engine, x, delta);
+  return {total, rms_norm(engine, Rows(total), gamma, eps)};
+}
+
+Output dense_mlp(Engine& engine, const Rows& rows, const Stack& gate, const Stack& up, const Stack& down) {
+  const Input x = input(rows);
+  Output out = make_array({rows.shape(0), rows.shape(1)});
+  Operation operation(engine);
+  mlp(engine, x, {gate.matrices, up.matrices, down.matrices}, out.data());
+  return out;
+}
+
+Output sparse_mlp(Engine& engine, const Rows& rows, int top_k, const Stack& router, const Stack& gate, const Stack& up,
+                  const Stack& down, const Stack& mix, const Stack& shared_gate, const Stack& shared_up, const Stack& shared_down) {
+  const Input x = input(rows);
+  const Moe weights{router.only(), {gate.matrices, up.matrices, down.matrices}, top_k, mix.only(),
+                    {shared_gate.matrices, shared_up.matrices, shared_down.matrices}};
+  Output out = make_array({rows.shape(0), rows.shape(1)});
+  Operation operation(engine);
+  moe(engine, x, weights, out.data());
+  return out;
+}
+
+Output gated_delta(Engine& engine, GatedDeltaState& state, const Rows& qkv, const Rows& z, const Rows& a, const Rows& b,
+                   bool speculative) {
+  const GatedDelta& l = state.layer();
+  const size_t rows = checked(qkv.shape(0)), width = size_t(l.value_heads) * l.value_size;
+  Output out = make_array({rows, width});
+  Operation operation(engine);
+  state.forward(engine, int(rows), shaped(qkv, rows, l.channels()), shaped(z, rows, width), shaped(a, rows, l.value_heads),
+                shaped(b, rows, l.value_heads), speculative, out.data());
+  return out;
+}
+
+Output attention(Engine& engine, KvCache& cache, const Rows& q, const Rows& k, const Rows& v) {
+  const Attention& l = cache.layer();
+  const size_t rows = checked(k.shape(0)), queries = checked(q.shape(0)), width = size_t(l.kv_heads) * l.size;
+  Output out = make_array({queries, size_t(l.heads) * l.size});
+  Operation operation(engine);
+  cache.forward(engine, int(rows), shaped(k, rows, width), shaped(v, rows, width), int(queries),
+                shaped(q, queries, l.query_width()), out.data());
+  return out;
+}
+
+void read_all(Engine& engine, const nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>& data) {
+  constexpr int64_t kEach = 1 << 20;
+  const int64_t size = data.shape(0);
+  Operation operation(engine);
+  engine.pool.run(ceil_div(size, kEach), [&](int64_t task, int) {
+    engine.kernels.read_all(data.data() + task * kEach, std::min(kEach, size - task * kEach));
+  });
+}
+
+void bind_layers(nb::module_& m) {
+  constexpr size_t kMost = 4096;  // heads, head size or taps
+  nb::class_<GatedDelta>(m, "GatedDelta")
+      .def("__init__", [](GatedDelta* self, size_t key_heads, size_t value_heads, size_t key_size, size_t value_size, bool tiled,
+                          float eps, const Rows& conv, const Row& decay_rate, const Row& dt_bias, const Row& norm) {
+        GatedDelta l{checked(key_heads, kMost), checked(value_heads, kMost), checked(key_size, kMost), checked(value_size, kMost),
+                     checked(conv.shape(0), kMost), tiled, eps, {}, copied(decay_rate, value_heads),
+                     copied(dt_bias, value_heads), copied(norm, value_size)};
+        require(value_heads % key_heads == 0, "value heads must be a multiple of key heads");
+        l.conv.assign(shaped(conv, l.taps, l.channels()), conv.data() + conv.size());
+        new (self) GatedDelta(std::move(l));
+      });
+  nb::class_<GatedDeltaState>(m, "GatedDeltaState")
+      .def("__init__", [](GatedDeltaState* self, std::shared_ptr<GatedDelta> layer) { new (self) GatedDeltaState(layer); })
+      .def("commit", &GatedDeltaState::commit)
+      .def("read", [](const GatedDeltaState& self, Engine& engine) {
+        const GatedDelta& l = self.layer();
+        std::pair out{make_array({size_t(l.value_heads), size_t(l.key_size), size_t(l.value_size)}),
+                      make_array({size_t(l.taps - 1), size_t(l.channels())})};
+        Operation operation(engine);
+        self.read(engine, out.first.data(), out.second.data());
+        return out;
+      });
+
+  nb::class_<Attention>(m, "Attention")
+      .def("__init__", [](Attention* self, size_t heads, size_t kv_heads, size_t size, bool gated, bool interleaved, float eps,
+                          const Row& query_norm, const Row& key_norm, const Row& frequencies) {
+        const size_t normed = query_norm.size() ? size : 0;
+        Attention l{checked(heads, kMost), checked(kv_heads, kMost), checked(size, kMost), gated, interleaved, eps,
+                    copied(query_norm, normed), copied(key_norm, normed), copied(frequencies, frequencies.size())};
+        require(heads % kv_heads == 0, "query heads must be a multiple of key heads");
+        require(2 * frequencies.size() <= size, "more dimensions are rotated than a head has");
+        new (self) Attention(std::move(l));
+      });
+  nb::class_<KvCache>(m, "KvCache")
+      .def("__init__", [](KvCache* self, std::shared_ptr<Attention> layer, const std::string& type) {
+        new (self) KvCache(layer, float_type_named(type));
+      })
+      .def_prop_ro("length", &KvCache::length)
+      .def("truncate", &KvCache::truncate)
+      .def("read", [](const KvCache& self, const Engine& engine) {
+        const size_t heads = self.layer().kv_heads, length = self.length(), size = self.layer().size;
+        std::pair out{make_array({heads, length, size}), make_array({heads, length, size})};
+        self.read(engine.kernels, out.first.data(), out.second.data());
+        return out;
+      });
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // a model that is still referenced at exit is no leak
+  m.def("targets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : usable_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+
+  nb::class_<Stack>(m, "Stack").def(nb::init<>()).def(
+      "append", &Stack::append, nb::arg("encoding"), nb::arg("columns"), nb::arg("data").noconvert(),
+      nb::arg("scales").none().noconvert() = nb::none(), nb::arg("biases").none().noconvert() = nb::none(),
+      nb::arg("scale_type") = "", nb::arg("group") = 0);
+
+  nb::class_<Engine>(m, "Engine")
+      .def("__init__", [](Engine* self, const std::string& target, size_t threads, const std::string& type, bool quantize) {
+        for (const Kernels* kernels : usable_kernels()) {
+          if (target == kernels->name) return void(new (self) Engine(*kernels, checked(threads, 1024), float_type_named(type), quantize));
+        }
+        throw std::invalid_argument("this CPU cannot run that SIMD target");
+      })
+      .def_ro("experts_read", &Engine::experts_read)
+      .def("embed", embed)
+      .def("add", add)
+      .def("rms_norm", rms_norm)
+      .def("add_norm", add_norm)
+      .def("product", product)
+      .def("project", project)
+      .def("argmax", argmax)
+      .def("mlp", dense_mlp)
+      .def("moe", sparse_mlp)
+      .def("gated_delta", gated_delta)
+      .def("attention", attention)
+      .def("read_all", read_all);
+
+  bind_layers(m);
+}

@@ -1,0 +1,42 @@
+#include "dispatch.h"
+
+#if defined(MTP_HAS_avx2)
+#include <cpuid.h>
+#elif defined(MTP_HAS_neon) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace mtp {
+
+namespace portable { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+namespace avx512_vnni { extern const Kernels kKernels; }
+namespace neon { extern const Kernels kKernels; }
+
+std::vector<const Kernels*> usable_kernels() {
+  std::vector<const Kernels*> found;
+#if defined(MTP_HAS_avx2)
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  const bool has_avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  [[maybe_unused]] const bool has_avx512 =
+      has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#if defined(MTP_HAS_avx512_vnni)
+  if (has_avx512 && __builtin_cpu_supports("avx512vnni")) found.push_back(&avx512_vnni::kKernels);
+#endif
+#if defined(MTP_HAS_avx512)
+  if (has_avx512) found.push_back(&avx512::kKernels);
+#endif
+  if (has_avx2) found.push_back(&avx2::kKernels);
+#elif defined(MTP_HAS_neon) && defined(__APPLE__)
+  found.push_back(&neon::kKernels);  // every Apple silicon Mac has dot products
+#elif defined(MTP_HAS_neon) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon::kKernels);
+#endif
+  found.push_back(&portable::kKernels);
+  return found;
+}
+
+}  // namespace mtp

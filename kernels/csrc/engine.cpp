@@ -1,0 +1,52 @@
+#include "engine.h"
+
+namespace mtp {
+
+const uint8_t* Engine::quantized(Input& x, const Matrix& weight) {
+  for (const Input::Quantized& known : x.quantized) {
+    if (known.encoding == weight.encoding && known.group == weight.group) return known.data;
+  }
+  const size_t stride = kernels.quantized_bytes(x.columns);
+  uint8_t* data = arena.take<uint8_t>(x.rows * stride);
+  for_rows(x.rows, 2 * x.columns, [&](int64_t row) { kernels.quantize(weight, x.data + row * x.columns, data + row * stride); });
+  x.quantized.push_back({weight.encoding, weight.group, data});
+  return data;
+}
+
+Product Engine::product(const Matrix& weight, Input& x, float* out, int count, const int* from, const int* to) {
+  require(weight.columns == x.columns, "the input's width differs from the weight's");
+  const bool packed = quantizes_for(weight);
+  const uint8_t* data = packed ? quantized(x, weight) : reinterpret_cast<const uint8_t*>(x.data);
+  const size_t stride = packed ? kernels.quantized_bytes(x.columns) : x.columns * sizeof(float);
+  const Product made{&weight, arena.take<const void*>(count), arena.take<float*>(count), count, true};
+  for (int i = 0; i < count; ++i) {
+    made.in[i] = data + (from ? from[i] : i) * stride;
+    made.out[i] = out + (to ? to[i] : i) * weight.rows;
+  }
+  return made;
+}
+
+void Engine::run(const std::vector<Product>& products) {
+  // A task is a panel of weight rows. With many inputs it is read again from the L2 cache for each
+  // few of them, and a larger panel means fewer trips through the inputs.
+  int64_t* panel_rows = arena.take<int64_t>(products.size());
+  int64_t* ends = arena.take<int64_t>(products.size());
+  int64_t tasks = 0;
+  for (size_t i = 0; i < products.size(); ++i) {
+    const Matrix& weight = *products[i].weight;
+    const int64_t panel_bytes = products[i].count > 16 ? 128 << 10 : 32 << 10;
+    panel_rows[i] = round_up(ceil_div(panel_bytes, weight.row_bytes), 16);
+    ends[i] = tasks += ceil_div(weight.rows, panel_rows[i]);
+  }
+  pool.run(tasks, [&](int64_t task, int) {
+    const size_t i = std::upper_bound(ends, ends + products.size(), task) - ends;
+    const Product& p = products[i];
+    const int64_t begin = (task - (i ? ends[i - 1] : 0)) * panel_rows[i];
+    const int64_t end = std::min(begin + panel_rows[i], p.weight->rows);
+    const auto multiply = quantizes_for(*p.weight) ? kernels.multiply_quantized : kernels.multiply_floats;
+    multiply(*p.weight, begin, end, p.in, p.out, p.count);
+    for (int row = 0; p.round && row < p.count; ++row) round(p.out[row] + begin, end - begin);
+  });
+}
+
+}  // namespace mtp

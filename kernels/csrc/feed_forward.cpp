@@ -1,0 +1,115 @@
+#include "feed_forward.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace mtp {
+namespace {
+
+// The hidden activations of `rows` passes through an MLP.
+struct Hidden {
+  float *gate, *up;
+  Input input;
+
+  Hidden(Engine& engine, const Mlp& weights, size_t count, int rows, int columns) {
+    require(weights.gate.size() == count && weights.up.size() == count && weights.down.size() == count,
+            "an MLP has the wrong number of matrices");
+    const int width = weights.down[0].columns;  // a stack's matrices all have one shape
+    require(weights.gate[0].rows == width && weights.up[0].rows == width && weights.down[0].rows == columns,
+            "an MLP's matrices do not fit each other");
+    gate = engine.arena.take<float>(size_t(rows) * width);
+    up = engine.arena.take<float>(size_t(rows) * width);
+    input = {up, rows, width};
+  }
+
+  void activate(Engine& engine) {
+    const int width = input.columns;
+    engine.for_rows(input.rows, 2 * width, [&](int64_t row) {
+      engine.kernels.silu_gate(gate + row * width, up + row * width, width);
+      engine.round(up + row * width, width);
+    });
+  }
+};
+
+// The k largest logits, best first and lowest index on a tie, and their softmax.
+void route(const Kernels& kernels, const float* logits, int experts, int k, int* chosen, float* weights) {
+  int held = 0;
+  for (int expert = 0; expert < experts; ++expert) {
+    if (held == k && !(logits[expert] > weights[k - 1])) continue;
+    int at = held < k ? held++ : k - 1;
+    for (; at > 0 && logits[expert] > weights[at - 1]; --at) weights[at] = weights[at - 1], chosen[at] = chosen[at - 1];
+    weights[at] = logits[expert], chosen[at] = expert;
+  }
+  float top;
+  const float total = kernels.exponentiate(weights, k, &top);
+  for (int rank = 0; rank < k; ++rank) weights[rank] /= total;
+}
+
+}  // namespace
+
+void mlp(Engine& engine, Input x, const Mlp& w, float* out) {
+  Hidden hidden(engine, w, 1, x.rows, x.columns);
+  engine.run({engine.product(w.gate[0], x, hidden.gate, x.rows), engine.product(w.up[0], x, hidden.up, x.rows)});
+  hidden.activate(engine);
+  engine.run({engine.product(w.down[0], hidden.input, out, x.rows)});
+}
+
+void moe(Engine& engine, Input x, const Moe& w, float* out) {
+  const int experts = int(w.experts.gate.size()), k = w.top_k, rows = x.rows, width = x.columns;
+  require(w.router.rows == experts && w.shared_gate.rows == 1, "the router does not fit the experts");
+  require(k >= 1 && k <= experts && int64_t(rows) * k < INT32_MAX, "top_k is out of range");
+  const int pairs = rows * k;  // pair p is rank p % k of row p / k
+  Arena& arena = engine.arena;
+  Hidden shared(engine, w.shared, 1, rows, width), routed(engine, w.experts, experts, pairs, width);
+
+  float *logits = arena.take<float>(size_t(rows) * experts), *shared_logits = arena.take<float>(rows);
+  std::vector<Product> products = {
+      engine.product(w.router, x, logits, rows), engine.product(w.shared_gate, x, shared_logits, rows),
+      engine.product(w.shared.gate[0], x, shared.gate, rows), engine.product(w.shared.up[0], x, shared.up, rows)};
+  products[0].round = false;
+  engine.run(products);
+
+  int *chosen = arena.take<int>(pairs), *by_expert = arena.take<int>(pairs), *sources = arena.take<int>(pairs);
+  float* weights = arena.take<float>(pairs);
+  engine.for_rows(rows, 4 * experts, [&](int64_t row) {
+    route(engine.kernels, logits + row * experts, experts, k, chosen + row * k, weights + row * k);
+  });
+  std::iota(by_expert, by_expert + pairs, 0);
+  std::sort(by_expert, by_expert + pairs, [&](int a, int b) { return std::pair(chosen[a], a) < std::pair(chosen[b], b); });
+  for (int i = 0; i < pairs; ++i) sources[i] = by_expert[i] / k;
+
+  // Each distinct expert is read once, for all the rows that chose it.
+  auto for_each_expert = [&](auto body) {
+    for (int first = 0, end = 0; first < pairs; first = end) {
+      const int expert = chosen[by_expert[first]];
+      while (end < pairs && chosen[by_expert[end]] == expert) ++end;
+      body(expert, first, end - first);
+    }
+  };
+  products.clear();
+  for_each_expert([&](int expert, int first, int count) {
+    products.push_back(engine.product(w.experts.gate[expert], x, routed.gate, count, sources + first, by_expert + first));
+    products.push_back(engine.product(w.experts.up[expert], x, routed.up, count, sources + first, by_expert + first));
+    ++engine.experts_read;
+  });
+  engine.run(products);
+  shared.activate(engine);
+  routed.activate(engine);
+
+  float* results = arena.take<float>(size_t(pairs) * width);
+  products = {engine.product(w.shared.down[0], shared.input, out, rows)};
+  for_each_expert([&](int expert, int first, int count) {
+    products.push_back(engine.product(w.experts.down[expert], routed.input, results, count, by_expert + first, by_expert + first));
+  });
+  engine.run(products);
+
+  engine.for_rows(rows, int64_t(k) * width, [&](int64_t row) {
+    float keep = 1 / (1 + std::exp(-shared_logits[row]));
+    for (int64_t pair = row * k; pair < (row + 1) * k; ++pair, keep = 1) {
+      engine.kernels.blend(keep, out + row * width, weights[pair], results + pair * width, width);
+    }
+    engine.round(out + row * width, width);
+  });
+}
+
+}  // namespace mtp

@@ -1,0 +1,155 @@
+#include "gated_delta.h"
+
+#include <cmath>
+
+namespace mtp {
+namespace {
+
+float decay_factor(float rate, float step) {
+  const float softplus = step > 20 ? step : std::log1p(std::exp(step));
+  const float exponent = rate * softplus;
+  return exponent < -60 ? 0 : std::exp(exponent);  // keeps slow subnormals out of the state
+}
+
+}  // namespace
+
+GatedDeltaState::GatedDeltaState(std::shared_ptr<const GatedDelta> layer)
+    : layer_(std::move(layer)),
+      state_(allocate_zeros<float>(size_t(layer_->value_heads) * layer_->tiles() * layer_->key_size * kStateTile)),
+      inputs_(size_t(layer_->taps - 1) * layer_->channels()) {}
+
+int GatedDeltaState::value_head(int key_head, int index) const {
+  const GatedDelta& l = *layer_;
+  return l.tiled ? index * l.key_heads + key_head : key_head * (l.value_heads / l.key_heads) + index;
+}
+
+Update GatedDeltaState::update(const Tape& tape, int row, int key_head, int head, int tile) const {
+  const GatedDelta& l = *layer_;
+  const size_t at = size_t(row) * l.value_heads + head;
+  return {&tape.keys[(size_t(row) * l.key_heads + key_head) * l.key_size], &tape.deltas[(at * l.tiles() + tile) * kStateTile],
+          tape.decays[at]};
+}
+
+void GatedDeltaState::commit(int rows) {
+  require(open_ && rows >= 0 && rows <= taped_, "commit needs a speculative pass of at least that many rows");
+  committed_ = rows;
+  open_ = false;
+}
+
+void GatedDeltaState::forward(Engine& engine, int rows, const float* qkv, const float* z, const float* a, const float* b,
+                              bool speculative, float* out) {
+  require(!open_, "the last speculative pass was not committed");
+  const GatedDelta& l = *layer_;
+  const Kernels& k = engine.kernels;
+  const size_t channels = l.channels(), window = (l.taps - 1) * channels, tile_size = size_t(l.key_size) * kStateTile;
+  const int tiles = l.tiles(), padded = tiles * kStateTile;
+
+  float* inputs = engine.arena.take<float>(window + rows * channels);
+  std::copy_n(inputs_.data() + committed_ * channels, window, inputs);
+  std::copy_n(qkv, rows * channels, inputs + window);
+
+  // A pass that cannot be undone updates S as it goes, and tapes only its last row.
+  const int taped = speculative ? rows : 1;
+  spare_.keys.resize(size_t(taped) * l.key_heads * l.key_size);
+  spare_.deltas.resize(size_t(taped) * l.value_heads * padded);
+  spare_.decays.resize(size_t(taped) * l.value_heads);
+
+  const size_t keys_size = round_up(size_t(rows) * l.key_size, 16), values_size = size_t(rows) * padded;
+  const size_t each = tile_size + 2 * keys_size + 2 * values_size + round_up(3 * size_t(rows), 16);
+  float* scratch = engine.arena.take<float>(each * engine.pool.threads());
+
+  engine.pool.run(l.key_heads, [&](int64_t task, int thread) {
+    const int key_head = int(task);
+    float *trial = scratch + thread * each, *queries = trial + tile_size, *keys = queries + keys_size;
+    float *deltas = keys + keys_size, *outputs = deltas + values_size;
+    float *overlaps = outputs + values_size, *decays = overlaps + rows, *betas = decays + rows;
+    auto convolve = [&](int row, size_t channel, float* to, int n) {
+      k.convolve(inputs + row * channels + channel, &l.conv[channel], channels, l.taps, to, n);
+      engine.round(to, n);
+    };
+
+    for (int row = 0; row < rows; ++row) {
+      float *query = queries + size_t(row) * l.key_size, *key = keys + size_t(row) * l.key_size;
+      convolve(row, size_t(key_head) * l.key_size, query, l.key_size);
+      convolve(row, size_t(l.key_heads + key_head) * l.key_size, key, l.key_size);
+      k.normalize(query, nullptr, float(l.key_size), 1e-6f * l.key_size, query, l.key_size);
+      k.normalize(key, nullptr, 1, 1e-6f, key, l.key_size);
+      overlaps[row] = k.dot(query, key, l.key_size);
+      const int slot = row - (rows - taped);
+      if (slot >= 0) std::copy_n(key, l.key_size, &spare_.keys[(size_t(slot) * l.key_heads + key_head) * l.key_size]);
+    }
+
+    for (int index = 0; index < l.value_heads / l.key_heads; ++index) {
+      const int head = value_head(key_head, index);
+      for (int row = 0; row < rows; ++row) {
+        const size_t at = size_t(row) * l.value_heads + head;
+        float* values = deltas + size_t(row) * padded;  // each becomes its delta below
+        convolve(row, size_t(2) * l.key_heads * l.key_size + size_t(head) * l.value_size, values, l.value_size);
+        std::fill(values + l.value_size, values + padded, 0.0f);
+        decays[row] = decay_factor(l.decay_rate[head], a[at] + l.dt_bias[head]);
+        betas[row] = 1 / (1 + std::exp(-b[at]));
+      }
+
+      for (int tile = 0; tile < tiles; ++tile) {
+        float* state = &state_[(size_t(head) * tiles + tile) * tile_size];
+        Update last{};
+        for (int row = 0; row < committed_; ++row) {
+          if (row) k.advance_tile(state, state, l.key_size, &last, nullptr, nullptr, nullptr, nullptr);
+          last = update(tape_, row, key_head, head, tile);
+        }
+        for (int row = 0; row < rows; ++row) {
+          // One sweep applies the row before and reads S for this one.
+          const float *key = keys + size_t(row) * l.key_size, *query = queries + size_t(row) * l.key_size;
+          float *delta = deltas + size_t(row) * padded + tile * kStateTile, *output = outputs + (delta - deltas);
+          float* to = speculative && row ? trial : state;
+          float recalled[kStateTile];
+          k.advance_tile(state, to, l.key_size, last.key ? &last : nullptr, key, query, recalled, output);
+          k.blend(betas[row], delta, -betas[row] * decays[row], recalled, kStateTile);
+          k.blend(decays[row], output, overlaps[row], delta, kStateTile);
+          state = to;
+          last = {key, delta, decays[row]};
+        }
+      }
+
+      for (int row = 0; row < rows; ++row) {
+        const size_t at = (size_t(row) * l.value_heads + head) * l.value_size;
+        k.normalize(outputs + size_t(row) * padded, l.norm.data(), 1.0f / l.value_size, l.eps, out + at, l.value_size);
+        k.silu_gate(z + at, out + at, l.value_size);
+        engine.round(out + at, l.value_size);
+        const int slot = row - (rows - taped);
+        if (slot < 0) continue;
+        spare_.decays[size_t(slot) * l.value_heads + head] = decays[row];
+        std::copy_n(deltas + size_t(row) * padded, padded, &spare_.deltas[(size_t(slot) * l.value_heads + head) * padded]);
+      }
+    }
+  });
+
+  inputs_.assign(inputs + (rows - taped) * channels, inputs + window + rows * channels);
+  std::swap(tape_, spare_);
+  taped_ = taped;
+  committed_ = speculative ? 0 : taped;
+  open_ = speculative;
+}
+
+void GatedDeltaState::read(Engine& engine, float* state, float* window) const {
+  const GatedDelta& l = *layer_;
+  const size_t tile_size = size_t(l.key_size) * kStateTile, channels = l.channels();
+  std::copy_n(inputs_.data() + committed_ * channels, (l.taps - 1) * channels, window);
+  float* copy = engine.arena.take<float>(tile_size);
+  for (int pair = 0; pair < l.value_heads; ++pair) {
+    const int key_head = pair % l.key_heads, head = value_head(key_head, pair / l.key_heads);
+    for (int tile = 0; tile < l.tiles(); ++tile) {
+      std::copy_n(&state_[(size_t(head) * l.tiles() + tile) * tile_size], tile_size, copy);
+      for (int row = 0; row < committed_; ++row) {
+        const Update step = update(tape_, row, key_head, head, tile);
+        engine.kernels.advance_tile(copy, copy, l.key_size, &step, nullptr, nullptr, nullptr, nullptr);
+      }
+      for (int key = 0; key < l.key_size; ++key) {
+        std::copy_n(copy + key * kStateTile, std::min(kStateTile, l.value_size - tile * kStateTile),
+                    state + (size_t(head) * l.key_size + key) * l.value_size + tile * kStateTile);
+      }
+    }
+  }
+}
+
+}  // namespace mtp

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <utility>
+#include <vector>
+
+namespace mtp {
+
+constexpr std::align_val_t kAlignment{64};
+
+struct AlignedDelete {
+  void operator()(void* p) const { ::operator delete(p, kAlignment); }
+};
+
+template <class T>
+using Buffer = std::unique_ptr<T[], AlignedDelete>;
+
+template <class T>
+Buffer<T> allocate(size_t count) {
+  return Buffer<T>(static_cast<T*>(::operator new(count * sizeof(T), kAlignment)));
+}
+
+template <class T>
+Buffer<T> allocate_zeros(size_t count) {
+  Buffer<T> buffer = allocate<T>(count);
+  std::memset(buffer.get(), 0, count * sizeof(T));
+  return buffer;
+}
+
+constexpr int64_t ceil_div(int64_t n, int64_t by) { return (n + by - 1) / by; }
+constexpr int64_t round_up(int64_t n, int64_t to) { return ceil_div(n, to) * to; }
+
+// Working memory for one operation. It is kept between operations, so that none page-faults.
+class Arena {
+ public:
+  template <class T>
+  T* take(size_t count) {
+    const size_t bytes = round_up(count * sizeof(T), 64);
+    wanted_ += bytes;
+#ifndef __SANITIZE_ADDRESS__  // separate blocks let the sanitizer see an overrun
+    if (wanted_ <= size_) return reinterpret_cast<T*>(block_.get() + wanted_ - bytes);
+#endif
+    return reinterpret_cast<T*>(overflow_.emplace_back(allocate<uint8_t>(bytes)).get());
+  }
+
+  void reset() {
+    const size_t wanted = std::exchange(wanted_, 0);
+    overflow_.clear();
+    if (wanted > size_) {
+      block_ = allocate<uint8_t>(wanted + wanted / 4);
+      size_ = wanted + wanted / 4;
+    }
+  }
+
+ private:
+  Buffer<uint8_t> block_;
+  std::vector<Buffer<uint8_t>> overflow_;
+  size_t size_ = 0, wanted_ = 0;
+};
+
+}  // namespace mtp

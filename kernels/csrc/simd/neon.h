@@ -1,0 +1,32 @@
+// The SIMD layer for Armv8.2 with dot products. portable.h says what each function does.
+#pragma once
+
+constexpr int kBytes = 16;
+constexpr int kFloatTileInputs = 5, kPackedTileInputs = 4;
+#include "vectors.h"
+
+MTP_INLINE Floats fma(Floats a, Floats b, Floats c) {
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+MTP_INLINE float sum(Floats x) { return vaddvq_f32((float32x4_t)x); }
+MTP_INLINE Words load_shorts(const void* p) { return (Words)vmovl_u16(load<uint16x4_t>(p)); }
+
+MTP_INLINE Floats load_int8(const void* p) {
+  const int8x8_t bytes = vcreate_s8(load<uint32_t>(p));
+  return (Floats)vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
+}
+
+MTP_INLINE Floats load_f16(const void* p) { return (Floats)vcvt_f32_f16(load<float16x4_t>(p)); }
+MTP_INLINE void store_f16(void* p, Floats x) { store(p, vcvt_f16_f32((float32x4_t)x)); }
+
+MTP_INLINE Bytes shuffle(Bytes table, Bytes index) {
+  return (Bytes)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index);
+}
+
+MTP_INLINE Ints dot_signed(Bytes a, Bytes x, Bytes b, Bytes y) {
+  const int32x4_t first = vdotq_s32(vdupq_n_s32(0), (int8x16_t)a, (int8x16_t)x);
+  return (Ints)vdotq_s32(first, (int8x16_t)b, (int8x16_t)y);
+}
+MTP_INLINE Ints dot_small(Bytes a, Bytes x, Bytes b, Bytes y) { return dot_signed(a, x, b, y); }
+
+#include "one_piece.h"

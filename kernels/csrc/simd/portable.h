@@ -1,0 +1,65 @@
+// The SIMD layer in compiler vector extensions alone. It also documents what each layer provides.
+#pragma once
+
+constexpr int kBytes = 16;
+constexpr int kFloatTileInputs = 2, kPackedTileInputs = 1;  // activation rows to a tile
+#include "vectors.h"
+
+MTP_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+MTP_INLINE float sum(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+
+MTP_INLINE Words load_shorts(const void* p) {
+  typedef uint16_t Narrow __attribute__((vector_size(8)));
+  return __builtin_convertvector(load<Narrow>(p), Words);
+}
+
+MTP_INLINE Floats load_int8(const void* p) {
+  typedef int8_t Narrow __attribute__((vector_size(4)));
+  return __builtin_convertvector(__builtin_convertvector(load<Narrow>(p), Ints), Floats);
+}
+
+MTP_INLINE Floats load_f16(const void* p) {
+  const Words half = load_shorts(p), size = half & 0x7fff;
+  const Words special = (Words)(size >= 0x7c00), tiny = (Words)(size < 0x400);
+  const Words normal = ((size << 13) + (112u << 23)) | (special & 0x7f800000);
+  const Words subnormal = (Words)(__builtin_convertvector((Ints)size, Floats) * 0x1p-24f);
+  return (Floats)((normal & ~tiny) | (subnormal & tiny) | (half & 0x8000) << 16);
+}
+
+MTP_INLINE void store_f16(void* p, Floats x) {
+  for (int i = 0; i < kLanes; ++i) {
+    const uint32_t bits = ((Words)x)[i], size = bits & 0x7fffffff;
+    uint32_t half;
+    if (size > 0x7f800000) {
+      half = 0x7e00;
+    } else if (size >= 0x477ff000) {  // 65520 rounds up to infinity
+      half = 0x7c00;
+    } else if (size < 0x38800000) {  // subnormal: adding 0.5 rounds to a multiple of 2^-24
+      half = __builtin_bit_cast(uint32_t, __builtin_bit_cast(float, size) + 0.5f) & 0x7ff;
+    } else {
+      half = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    }
+    store(static_cast<uint8_t*>(p) + 2 * i, uint16_t(half | (bits >> 16 & 0x8000)));
+  }
+}
+
+// Byte i of each piece becomes that piece's table[index[i]], or zero for an index of 128.
+MTP_INLINE Bytes shuffle(Bytes table, Bytes index) {
+  Bytes out{};
+  for (int i = 0; i < kBytes; ++i) out[i] = index[i] < 16 ? table[index[i]] : 0;
+  return out;
+}
+
+// Per lane, the sum of its 4 products in a . x and its 4 in b . y. x and y are in -127..127.
+// dot_small takes codes in 0..63, dot_signed in -128..127.
+MTP_INLINE Ints dot_signed(Bytes a, Bytes x, Bytes b, Bytes y) {
+  typedef int16_t Signed __attribute__((vector_size(kBytes)));
+  auto widen_pairs = [](Signed p) { return ((Ints)((Words)p << 16) >> 16) + ((Ints)p >> 16); };
+  auto even = [](Bytes v) { return (Signed)((Shorts)v << 8) >> 8; };
+  auto odd = [](Bytes v) { return (Signed)v >> 8; };
+  return widen_pairs(even(a) * even(x) + odd(a) * odd(x)) +
+         widen_pairs(even(b) * even(y) + odd(b) * odd(y));
+}
+MTP_INLINE Ints dot_small(Bytes a, Bytes x, Bytes b, Bytes y) { return dot_signed(a, x, b, y); }
+
+#include "one_piece.h"

@@ -1,0 +1,100 @@
+// Kernels over one row of floats.
+#pragma once
+
+void round_row(Encoding type, float* x, int64_t n) {
+  if (type == Encoding::F32) return;
+  with_float_type(type, [&](auto to) {
+    for (int64_t i = 0; i < n; i += kLanes) store_some(x + i, rounded<decltype(to)::value>(widen_some(x + i, n - i)), n - i);
+  });
+}
+
+void narrow(Encoding type, const float* x, void* out, int n) {
+  if (type == Encoding::F32) return void(__builtin_memcpy(out, x, n * sizeof(float)));
+  typedef uint16_t Halves __attribute__((vector_size(kBytes / 2)));
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats value = widen_some(x + i, n - i);
+    Halves halves;
+    if (type == Encoding::F16) store_f16(&halves, value);
+    else halves = __builtin_convertvector((Words)rounded<Encoding::BF16>(value) >> 16, Halves);
+    __builtin_memcpy(static_cast<uint16_t*>(out) + i, &halves, 2 * (n - i < kLanes ? n - i : kLanes));
+  }
+}
+
+float dot(const float* x, const float* y, int n) {
+  Floats total{};
+  for (int i = 0; i < n; i += kLanes) total = fma(widen_some(x + i, n - i), widen_some(y + i, n - i), total);
+  return sum(total);
+}
+
+void normalize(const float* x, const float* gamma, float weight, float eps, float* out, int n) {
+  const float scale = 1 / __builtin_sqrtf(dot(x, x, n) * weight + eps);
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats unit = widen_some(x + i, n - i) * scale;
+    store_some(out + i, gamma ? unit * widen_some(gamma + i, n - i) : unit, n - i);
+  }
+}
+
+void silu_gate(const float* gate, float* x, int n) {
+  for (int i = 0; i < n; i += kLanes) store_some(x + i, widen_some(x + i, n - i) * silu(widen_some(gate + i, n - i)), n - i);
+}
+
+void sigmoid_gate(const float* gate, float* x, int n) {
+  for (int i = 0; i < n; i += kLanes) {
+    store_some(x + i, widen_some(x + i, n - i) / (1.0f + exponential(-widen_some(gate + i, n - i))), n - i);
+  }
+}
+
+void blend(float keep, float* x, float add, const float* y, int n) {
+  for (int i = 0; i < n; i += kLanes) {
+    store_some(x + i, fma(widen_some(y + i, n - i), splat(add), widen_some(x + i, n - i) * keep), n - i);
+  }
+}
+
+// As widen_some, but the missing lanes are minus infinity.
+MTP_INLINE Floats load_scores(const float* x, int left) {
+  if (left >= kLanes) return load<Floats>(x);
+  const Ints lane = constant<Ints, int32_t>([](int i) { return i; });
+  return choose(lane < left, widen_some(x, left), splat(-__builtin_inff()));
+}
+
+float exponentiate(float* x, int n, float* top) {
+  Floats tops = splat(-__builtin_inff()), total{};
+  for (int i = 0; i < n; i += kLanes) tops = larger(load_scores(x + i, n - i), tops);
+  *top = largest(tops);
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats weight = exponential(load_scores(x + i, n - i) - *top);
+    store_some(x + i, weight, n - i);
+    total += weight;
+  }
+  return sum(total);
+}
+
+int argmax(const float* x, int n) {
+  Floats tops = splat(-__builtin_inff()), poison{};
+  Ints found{};
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats scores = load_scores(x + i, n - i), present = widen_some(x + i, n - i);
+    const Ints better = scores > tops;
+    found = (better & i) | (found & ~better);
+    tops = choose(better, scores, tops);
+    poison += present - present;
+  }
+  if (sum(poison) != 0) return -1;
+  const float top = largest(tops);
+  int first = n;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (tops[lane] == top && found[lane] + lane < first) first = found[lane] + lane;
+  }
+  return first;
+}
+
+uint64_t read_all(const uint8_t* data, size_t bytes) {
+  Longs total{};
+  for (size_t at = 0; at + 64 <= bytes; at += 64) {
+    prefetch(data + at + kPrefetchBytes);
+    unroll<64, kBytes>([&](auto i) MTP_LAMBDA { total ^= load<Longs>(data + at + i.value); });
+  }
+  uint64_t folded = 0;
+  for (int i = 0; i < kBytes / 8; ++i) folded ^= total[i];
+  return folded;
+}

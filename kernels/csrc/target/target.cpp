@@ -1,0 +1,61 @@
+// Compiled once per instruction set, with MTP_TARGET naming it. Everything but the table has
+// internal linkage and no standard-library template is used, so no code is shared between units.
+#include "../kernels.h"
+
+#if defined(MTP_LAYER_AVX2) || defined(MTP_LAYER_AVX512)
+#include <immintrin.h>
+#elif defined(MTP_LAYER_NEON)
+#include <arm_neon.h>
+#endif
+
+namespace mtp {
+namespace {
+
+// clang-format off: each header uses the ones above it
+#if defined(MTP_LAYER_AVX512)
+#include "../simd/avx512.h"
+#elif defined(MTP_LAYER_AVX2)
+#include "../simd/avx2.h"
+#elif defined(MTP_LAYER_NEON)
+#include "../simd/neon.h"
+#else
+#include "../simd/portable.h"
+#endif
+#include "floats.h"
+#include "tiling.h"
+#include "formats.h"
+#include "packed_products.h"
+#include "float_products.h"
+#include "rowwise.h"
+#include "mixers.h"
+// clang-format on
+
+}  // namespace
+
+#define MTP_QUOTE(name) #name
+#define MTP_NAME(name) MTP_QUOTE(name)
+
+namespace MTP_TARGET {
+extern const Kernels kKernels = {
+    .name = MTP_NAME(MTP_TARGET),
+    .quantized_bytes = quantized_bytes,
+    .quantize = quantize,
+    .multiply_quantized = multiply_quantized,
+    .multiply_floats = multiply_floats,
+    .decode_row = decode_row,
+    .round = round_row,
+    .narrow = narrow,
+    .normalize = normalize,
+    .silu_gate = silu_gate,
+    .sigmoid_gate = sigmoid_gate,
+    .blend = blend,
+    .dot = dot,
+    .exponentiate = exponentiate,
+    .argmax = argmax,
+    .convolve = convolve,
+    .advance_tile = advance_tile,
+    .mix_values = mix_values,
+    .read_all = read_all,
+};
+}  // namespace MTP_TARGET
+}  // namespace mtp

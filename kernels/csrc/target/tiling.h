@@ -1,0 +1,18 @@
+// What the float and the packed products share.
+#pragma once
+
+constexpr int kPrefetchBytes = 4096;  // hardware prefetchers stop at each page's end
+
+MTP_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+
+// Splits `count` inputs into even batches of at most Most, and calls body(Index<size>, first).
+template <int Most, class Body>
+MTP_INLINE void for_each_batch(int count, Body&& body) {
+  for (int first = 0, batches = (count + Most - 1) / Most; batches > 0; --batches) {
+    const int size = (count - first + batches - 1) / batches;
+    unroll<Most + 1, 1, 1>([&](auto candidate) MTP_LAMBDA {
+      if (size == candidate.value) body(candidate, first);
+    });
+    first += size;
+  }
+}

@@ -1,0 +1,1 @@
+"""The fused operations that a model needs, on each back end. Internal to mtp-bench."""

@@ -1,0 +1,190 @@
+"""The contract between a model and a back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from .weights import Floats, Stack, round_to
+
+Array = Any  # a back end's own: activations [rows, width] of its float type, or token ids [rows]
+Handle = Any  # weights as a back end holds them
+
+
+@dataclass(frozen=True)
+class GatedDeltaSpec:
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    tiled: bool  # value head m reads key head m % key_heads (GGUF's order), not m // ratio
+    eps: float
+    conv: Floats  # [channels, taps]
+    decay_rate: Floats  # -exp(A_log)
+    dt_bias: Floats
+    norm: Floats
+
+    @property
+    def key_head_of(self) -> list[int]:
+        ratio = self.value_heads // self.key_heads
+        return [m % self.key_heads if self.tiled else m // ratio for m in range(self.value_heads)]
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    size: int
+    gated: bool  # each head's query is followed by its output gate
+    interleaved: bool  # RoPE pairs neighbours, not j with j + half
+    eps: float
+    query_norm: Floats | None
+    key_norm: Floats | None
+    frequencies: Floats  # radians per position, for each rotated pair
+
+
+class Mlp(NamedTuple):
+    gate: Handle
+    up: Handle
+    down: Handle
+
+
+class Moe(NamedTuple):
+    top_k: int
+    router: Handle
+    experts: Mlp
+    shared_gate: Handle
+    shared: Mlp
+
+
+class GatedDeltaState(Protocol):
+    def commit(self, rows: int) -> None:
+        """Keeps the first `rows` of the last pass, which was speculative."""
+
+
+class KvCache(Protocol):
+    @property
+    def length(self) -> int: ...
+
+    def truncate(self, length: int) -> None: ...
+
+
+class Ops(ABC):
+    """One back end at one precision. The concrete methods suit those that work on NumPy arrays."""
+
+    name: str  # "cpu" or "mlx"
+    simd: str  # the kernels that run: an instruction set, "numpy", "metal"...
+    dtype: str  # of activations and the KV cache
+    threads: int | None = None
+    quantizes_activations = False  # to 8 bits, for packed weights
+    lazy = False  # results are computed after the call that asks for them returns
+
+    @property
+    def experts_read(self) -> int | None:
+        """A running count of distinct experts per MoE call, if it is known without a device read."""
+        return None
+
+    # Loading.
+
+    @abstractmethod
+    def matrix(self, weight: Stack) -> Handle: ...
+
+    def gamma(self, values: Floats) -> Handle:
+        return np.ascontiguousarray(values)
+
+    def activations(self, values: Floats) -> Array:
+        return np.ascontiguousarray(round_to(values, self.dtype))
+
+    def gated_delta_layer(self, spec: GatedDeltaSpec) -> Handle:
+        return spec
+
+    def attention_layer(self, spec: AttentionSpec) -> Handle:
+        return spec
+
+    @abstractmethod
+    def gated_delta_state(self, layer: Handle) -> GatedDeltaState: ...
+
+    @abstractmethod
+    def kv_cache(self, layer: Handle) -> KvCache: ...
+
+    # Moving data.
+
+    def tokens(self, ids: Sequence[int]) -> Array:
+        return np.array(ids, np.int32)
+
+    def join(self, arrays: Sequence[Array], axis: int = 0) -> Array:
+        return np.concatenate(arrays, axis)
+
+    def read_tokens(self, tokens: Array) -> list[int]:
+        return list(tokens.tolist())
+
+    def read_floats(self, x: Array) -> Floats:
+        return np.asarray(x, np.float32)
+
+    @abstractmethod
+    def read_state(self, state: GatedDeltaState | KvCache) -> tuple[Floats, Floats]:
+        """S [value heads, key size, value size] and the conv window; or K and V [heads, length, size]."""
+
+    # Scheduling, which only a lazy back end needs.
+
+    def start(self, *arrays: Array) -> None:  # noqa: B027
+        """Begins computing the arrays without waiting for them."""
+
+    def settle(self, states: Sequence[GatedDeltaState | KvCache]) -> None:  # noqa: B027
+        """Finishes the work that the states depend on, and frees its temporary memory."""
+
+    def running(self) -> AbstractContextManager[None]:
+        """Surrounds a generation."""
+        return nullcontext()
+
+    # The operations.
+
+    @abstractmethod
+    def embed(self, weight: Handle, tokens: Array) -> Array:
+        """Id -1, which `argmax` gives for broken logits, reads the last row."""
+
+    @abstractmethod
+    def add(self, x: Array, y: Array) -> Array:
+        """`y` may be a single row."""
+
+    @abstractmethod
+    def rms_norm(self, x: Array, gamma: Handle, eps: float) -> Array: ...
+
+    def add_norm(self, x: Array, delta: Array, gamma: Handle, eps: float) -> tuple[Array, Array]:
+        """x + delta, and its norm."""
+        total = self.add(x, delta)
+        return total, self.rms_norm(total, gamma, eps)
+
+    @abstractmethod
+    def linear(self, x: Array, weight: Handle) -> Array: ...
+
+    def project(self, x: Array, weights: Sequence[Handle]) -> list[Array]:
+        """Several products of one input, whatever their encodings."""
+        return [self.linear(x, weight) for weight in weights]
+
+    @abstractmethod
+    def logits(self, x: Array, weight: Handle) -> Array:
+        """As `linear`, but no more rounded than the back end must."""
+
+    @abstractmethod
+    def argmax(self, x: Array, weight: Handle) -> Array:
+        """Each row's best token, lowest id on a tie, or -1 if any of its logits is not finite."""
+
+    @abstractmethod
+    def mlp(self, x: Array, weights: Mlp) -> Array: ...
+
+    @abstractmethod
+    def moe(self, x: Array, weights: Moe) -> Array: ...
+
+    @abstractmethod
+    def gated_delta(
+        self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool
+    ) -> Array:
+        """Conv, recurrence and gated norm. After a speculative pass, `state.commit` must be called."""
+
+    @abstractmethod
+    def attention(self, cache: Any, *, q: Array, k: Array, v: Array) -> Array:
+        """Norms, RoPE, causal attention and its gate. `q` may hold only the last rows."""
