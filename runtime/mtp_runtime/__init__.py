@@ -1,0 +1,1 @@
+"""Checkpoints in and out, tokenizers, and the forward pass. Internal to mtp-bench."""

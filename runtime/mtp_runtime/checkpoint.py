@@ -1,0 +1,94 @@
+"""An opened checkpoint: headers and small tensors are read, and the rest is only mapped."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mtp_kernels.weights import Weight, parts
+
+from .config import ModelConfig
+from .schema import Tensors
+from .tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How a head is fed. The default is Qwen's; a wrong one lowers acceptance and nothing else."""
+
+    pre_norm: bool = False  # the hidden state is taken before the final norm
+    hidden_first: bool = False  # `fc` reads the hidden state, then the embedding
+
+    def __str__(self) -> str:
+        return f"{'pre' if self.pre_norm else 'post'}-norm,{'hidden' if self.hidden_first else 'embedding'}-first"
+
+
+@dataclass(frozen=True)
+class HeadWeights:
+    tensors: Tensors
+    file: Path
+    embedded: bool
+    raw_norms: frozenset[str] = frozenset()  # those that the file stores as gamma - 1; `tensors` holds gamma
+    declared_norms: str | None = None  # "raw" or "shifted", if the format or the config says so
+    wiring: Wiring = field(default_factory=Wiring)
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    format: str  # "huggingface", "mlx" or "gguf"
+    config: ModelConfig
+    tensors: Tensors
+    stored: dict[str, NDArray[Any]]  # every tensor under its name in the files, unconverted
+    raw_norms: bool
+    declared_stops: frozenset[int]
+    open_tokenizer: Callable[[], Tokenizer | None]
+    declares_head: bool
+    head: HeadWeights | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.open_tokenizer()
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        return self.declared_stops | (self.tokenizer.stop_ids if self.tokenizer else frozenset())
+
+    def weights(self) -> Iterator[tuple[str, Weight]]:
+        """Trunk and head; the head's names start with `mtp.`."""
+        for prefix, tensors in (("", self.tensors), ("mtp.", self.head.tensors if self.head else {})):
+            for name, stack in tensors.items():
+                for part in parts(stack):
+                    yield prefix + name, part
+
+    @cached_property
+    def dtype(self) -> str:
+        """The float type of most of the trunk. Configs cannot tell: an FP16 sibling's says bfloat16."""
+        counts: Counter[str] = Counter()
+        for stack in self.tensors.values():
+            for part in parts(stack):
+                typed = part.data if part.is_float else part.scales
+                counts["float16" if typed is None else typed.dtype.name] += (
+                    part.nbytes
+                )  # GGUF's scales are FP16
+        return counts.most_common(1)[0][0]
+
+    def broken_tensor(self) -> str | None:
+        """The first tensor that holds a NaN or an infinity. This reads the whole checkpoint."""
+        for name, weight in self.weights():
+            for rows in weight.row_slices():
+                part = weight[rows]
+                values = (
+                    [part.decode()]
+                    if part.scales is None or part.biases is None
+                    else [part.scales, part.biases]
+                )
+                if not all(np.isfinite(array).all() for array in values):
+                    return name
+        return None

@@ -1,0 +1,92 @@
+"""What a checkpoint costs in memory and in bytes read, from its headers."""
+
+import math
+from pathlib import Path
+
+from mtp_kernels.errors import MtpError
+from mtp_kernels.weights import FLOAT_TYPES, PACKED_GGUF_TYPES, Weight
+
+from .checkpoint import Checkpoint
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def memory_limit() -> int:
+    """The machine's memory, or its container's limit."""
+    import psutil
+
+    limits = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    texts = [path.read_text().strip() for path in limits if path.exists()]
+    return min([int(psutil.virtual_memory().total), *(int(text) for text in texts if text.isdigit())])
+
+
+def is_expanded(weight: Weight, backend: str) -> bool:
+    """Whether the back end has no kernel for the weight, and so decodes it when loading."""
+    return not (
+        weight.is_float or weight.group or (backend == "cpu" and weight.encoding in PACKED_GGUF_TYPES)
+    )
+
+
+def loaded_bytes(weight: Weight, backend: str, dtype: str) -> int:
+    cast = weight.is_float and backend == "mlx"
+    return (
+        math.prod(weight.shape) * FLOAT_TYPES[dtype].itemsize
+        if cast or is_expanded(weight, backend)
+        else weight.nbytes
+    )
+
+
+def weight_bytes(checkpoint: Checkpoint, backend: str, dtype: str) -> int:
+    return sum(loaded_bytes(weight, backend, dtype) for _, weight in checkpoint.weights())
+
+
+def state_bytes(checkpoint: Checkpoint, dtype: str, context: int) -> int:
+    config, gdn = checkpoint.config, checkpoint.config.gated_delta
+    caches = config.recurrent.count(False) + (checkpoint.head is not None)
+    keys_and_values = caches * context * 2 * config.kv_heads * config.head_size * FLOAT_TYPES[dtype].itemsize
+    recurrent = 4 * (gdn.value_width * gdn.key_size + gdn.channels * (gdn.taps - 1)) if gdn else 0
+    return keys_and_values + recurrent * config.recurrent.count(True)
+
+
+def bytes_per_token(checkpoint: Checkpoint) -> int:
+    """The stored weights that one plainly decoded token reads."""
+    config, total = checkpoint.config, 0.0
+    for name, weight in checkpoint.weights():
+        if name == "embed_tokens" and not config.tied:
+            total += weight.nbytes / config.vocabulary
+        elif not name.startswith("mtp."):
+            total += weight.nbytes * (
+                config.moe.top_k / config.moe.experts if config.moe and "switch_mlp" in name else 1
+            )
+    return round(total)
+
+
+def expansion_notice(checkpoint: Checkpoint, backend: str, dtype: str) -> str | None:
+    expanded = [weight for _, weight in checkpoint.weights() if is_expanded(weight, backend)]
+    if not expanded:
+        return None
+    types = ", ".join(sorted({weight.encoding for weight in expanded}))
+    before, after = sum(w.nbytes for w in expanded), sum(loaded_bytes(w, backend, dtype) for w in expanded)
+    fix = (
+        "use --backend cpu or an MLX checkpoint"
+        if backend == "mlx"
+        else f"{', '.join(PACKED_GGUF_TYPES)} stay packed"
+    )
+    return (
+        f"{backend} has no kernel for {types}, so {size_text(before)} of weights are decoded to {dtype}: they need "
+        f"{size_text(after)} of memory and {after / before:.1f} times the reading; {fix}"
+    )
+
+
+def refuse_oversized(checkpoint: Checkpoint, backend: str, dtype: str) -> None:
+    needed, limit = (
+        weight_bytes(checkpoint, backend, dtype) + state_bytes(checkpoint, dtype, 1),
+        memory_limit(),
+    )
+    if needed > limit:
+        raise MtpError(
+            f"{checkpoint.path} needs {size_text(needed)} of memory on {backend}, but there is {size_text(limit)}; "
+            "use a smaller quantization (mtp convert --bits) or a larger machine"
+        )

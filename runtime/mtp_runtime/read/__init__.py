@@ -1,0 +1,1 @@
+"""Reads each checkpoint layout into the one form that `schema` describes."""

@@ -1,0 +1,97 @@
+"""GGUF's names for architectures, tensors and files."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from mtp_kernels.errors import MtpError
+
+from ..config import ModelConfig
+from ..schema import with_suffix
+
+ARCHITECTURE_NAMES = {
+    "qwen3_5_moe": "qwen35moe",
+    "qwen3_5": "qwen35",
+    "llama": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+}
+_TRUNK = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
+_HEAD = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head_norm",
+    "embed_tokens": "embed_tokens",
+    "lm_head": "shared_head_head",
+}
+_LAYER = {
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "post_attention_norm",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{
+        f"self_attn.{name[0]}_proj{bias}": f"attn_{name}{bias}"
+        for name in ("q", "k", "v", "output")
+        for bias in ("", ".bias")
+    },
+    **{
+        f"mlp.{module}{name}_proj": f"ffn_{name}{suffix}"
+        for name in ("gate", "up", "down")
+        for module, suffix in (("", ""), ("switch_mlp.", "_exps"), ("shared_expert.", "_shexp"))
+    },
+}
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+
+
+def tensor_name(config: ModelConfig, name: str, of_head: bool) -> str:
+    head_block = len(config.recurrent)
+    if not name.startswith("layers."):
+        return with_suffix(f"blk.{head_block}.nextn.{_HEAD[name]}" if of_head else _TRUNK[name])
+    _, index, inner = name.split(".", 2)
+    renamed = "ffn_norm" if inner == "post_attention_layernorm" and not config.hybrid else _LAYER[inner]
+    return with_suffix(f"blk.{head_block if of_head else index}.{renamed}")
+
+
+def split_parts(name: str) -> list[str]:
+    """The names of all parts of the file that `name` is a part of."""
+    split = _SPLIT.fullmatch(name)
+    if not split or not int(split[2]):
+        return [name]
+    return [f"{split[1]}-{part:05}-of-{split[2]}{split[3]}" for part in range(1, int(split[2]) + 1)]
+
+
+def is_head_file(name: str) -> bool:
+    return PurePosixPath(name).name.lower().startswith("mtp-")
+
+
+def gguf_models(present: Collection[str]) -> list[str]:
+    """First parts only, and no vision projectors."""
+    files = (name for name in present if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
+    return sorted({split_parts(name)[0] for name in files})
+
+
+def choose_gguf(present: Collection[str], wanted: str, for_head: bool, place: str, how: str) -> str:
+    """The one model whose name holds `wanted`."""
+    models = gguf_models(present)
+    found = [name for name in models if wanted.lower() in name.lower()]
+    found = (
+        [name for name in found if name == wanted]
+        or [n for n in found if is_head_file(n) == for_head]
+        or found
+    )
+    if len(found) != 1:
+        choices = ", ".join((found or models)[:12]) or "none"
+        raise MtpError(f"{place} has {len(found)} matching GGUF models; {how} (choices: {choices})")
+    return found[0]

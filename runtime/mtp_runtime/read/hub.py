@@ -1,0 +1,166 @@
+"""Checkpoints on the Hugging Face Hub: which files are needed, and getting them."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from mtp_kernels.errors import MtpError
+
+from ..config import Settings, parse_config
+from ..files import read_json
+from ..tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
+from .gguf_names import choose_gguf, gguf_models, split_parts
+from .safetensors_file import parse_header
+from .safetensors_layout import INDEX, head_file_names, shard_names, sidecar_name
+from .safetensors_names import is_vision
+
+Purpose = Literal["model", "head", "everything"]
+_GGUF_HEADER_BYTES = 2**25  # a real vocabulary takes about a third of this
+
+
+@dataclass(frozen=True)
+class HubId:
+    repo: str
+    revision: str | None
+    gguf: str  # part of a GGUF file's name
+
+
+@contextmanager
+def _explained(source: HubId) -> Iterator[None]:
+    repo = source.repo
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise MtpError(
+            f"{repo} is gated; accept its terms at huggingface.co/{repo}, then run `hf auth login`"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise MtpError(f"{repo} has no revision {source.revision!r}; check what follows the @") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise MtpError(
+            f"{repo} is neither a local path nor a model on the Hugging Face Hub; check the spelling, "
+            "or run `hf auth login` if it is private"
+        ) from error
+    except MtpError:
+        raise
+    except Exception as error:  # the HTTP client, and so its exceptions, differ between hub versions
+        raise MtpError(
+            f"cannot get {repo} from the Hugging Face Hub ({error!s:.160}); check the name or try again"
+        ) from error
+
+
+def _cached(source: HubId) -> Path:
+    """The snapshot folder of an earlier download."""
+    repo = Path(hub.constants.HF_HUB_CACHE) / f"models--{source.repo.replace('/', '--')}"
+    reference = repo / "refs" / (source.revision or "main")
+    folder = repo / "snapshots" / (reference.read_text().strip() if reference.is_file() else reference.name)
+    if not folder.is_dir():
+        raise MtpError(
+            f"{source.repo} is not a local path or in the cache, and the Hugging Face Hub cannot be reached (offline); "
+            "connect, unset HF_HUB_OFFLINE, or give a local folder"
+        )
+    return folder
+
+
+def _listing(source: HubId) -> list[str] | None:
+    """None when offline."""
+    try:
+        info = hub.model_info(source.repo, revision=source.revision, timeout=20)
+    except (errors.HfHubHTTPError, errors.HFValidationError):
+        raise
+    except Exception:
+        return None
+    return [file.rfilename for file in info.siblings or []]
+
+
+def _download(source: HubId, names: Collection[str]) -> Path:
+    """Returns the snapshot folder. Each file shows its own progress on standard error."""
+    paths = {name: Path(hub.hf_hub_download(source.repo, name, revision=source.revision)) for name in names}
+    name, path = paths.popitem()
+    return path.parents[name.count("/")]
+
+
+def _sketch(source: HubId, name: str, folder: Path) -> None:
+    """Writes a sparse copy of a weights file, holding only its header and the head's norms."""
+    remote = f"{source.repo}/{name}"
+    files, path = hub.HfFileSystem(), folder / name
+    size = files.info(remote, revision=source.revision)["size"]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        files.open(remote, "rb", revision=source.revision, cache_type="none") as file,
+        path.open("wb") as copy,
+    ):
+        if name.endswith(".safetensors"):
+            entries = parse_header(file, size, Path(remote)).entries
+            spans = [(0, min((entry.start for entry in entries.values()), default=size))]
+            drafter = "fc.weight" in entries
+            for tensor, entry in entries.items():
+                if "norm" in tensor and (
+                    drafter or "mtp." in tensor or tensor.endswith(("q_norm.weight", "k_norm.weight"))
+                ):
+                    spans.append((entry.start, entry.nbytes))
+        else:
+            spans = [(0, min(size, _GGUF_HEADER_BYTES))]
+        for start, length in spans:
+            file.seek(start)
+            copy.seek(start)
+            copy.write(file.read(length))
+    os.truncate(path, size)
+
+
+def _weight_files(folder: Path, present: Collection[str], purpose: Purpose) -> list[str]:
+    settings = Settings(read_json(folder / "config.json", optional=True), folder / "config.json")
+    if purpose == "head":
+        return head_file_names(folder, settings, present)
+    parse_config(settings.values, settings.origin)  # refuses what cannot run before its weights are fetched
+    sidecar = sidecar_name(settings, present)
+    return shard_names(folder, present, lambda name: not is_vision(name)) + ([sidecar] if sidecar else [])
+
+
+def fetch(source: HubId, purpose: Purpose, sketch_in: Path | None = None) -> Path:
+    """A local folder or GGUF file. With `sketch_in`, weights are not downloaded but sketched there."""
+    with _explained(source):
+        listing = _listing(source)
+        folder = None if listing is not None else _cached(source)
+        present = [p.relative_to(folder).as_posix() for p in folder.rglob("*")] if folder else listing or []
+        has_safetensors = any(name.endswith(".safetensors") for name in present)
+        chosen = ""
+        if source.gguf or (gguf_models(present) and not has_safetensors):
+            chosen = choose_gguf(
+                present, source.gguf, purpose == "head", source.repo, f"name one as {source.repo}:NAME"
+            )
+        if folder:
+            return folder / chosen
+
+        small: list[str] = []
+        if chosen:
+            weights = split_parts(chosen)
+        elif "config.json" not in present:
+            raise MtpError(
+                f"{source.repo} has no config.json and no GGUF file; name a repository that holds a model"
+            )
+        else:
+            small = [name for name in ("config.json", INDEX) if name in present]
+            weights = _weight_files(_download(source, small), present, purpose)
+            extras = (
+                *TOKENIZER_FILES,
+                "generation_config.json",
+                *(() if "tokenizer.json" in present else VOCABULARY_FILES),
+            )
+            small += [
+                name for name in present if purpose == "everything" or (purpose == "model" and name in extras)
+            ]
+        if sketch_in is None:
+            return _download(source, dict.fromkeys(small + weights)) / chosen
+        sketch_in.mkdir(parents=True, exist_ok=True)
+        for name in small:
+            (sketch_in / name).symlink_to(_download(source, [name]) / name)
+        for name in weights:
+            _sketch(source, name, sketch_in)
+        return sketch_in / chosen

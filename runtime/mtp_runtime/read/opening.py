@@ -1,0 +1,90 @@
+"""From what a user typed to an opened checkpoint, whatever its layout."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mtp_kernels.errors import MtpError
+
+from ..checkpoint import Checkpoint, HeadWeights
+from .gguf_names import choose_gguf, gguf_models, is_head_file
+from .head_fit import judge_norms, parse_norms, parse_wiring, with_raw_norms
+from .safetensors_layout import open_folder, open_head
+
+if TYPE_CHECKING:
+    from .hub import Purpose
+
+Source = str | os.PathLike[str]
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<gguf>[^@]+))?(@(?P<revision>[\w./-]+))?")
+
+
+def locate(source: Source, purpose: "Purpose" = "model", sketch_in: Path | None = None) -> Path:
+    """A local folder or file. Anything that exists locally wins over a hub id."""
+    text = os.fspath(source)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 - this one leaves an unknown ~user alone
+    if text and os.path.exists(path):  # noqa: PTH110 - and this one does not raise on a bad name
+        if not path.is_dir():
+            return path.parent if purpose != "head" and path.suffix in (".safetensors", ".json") else path
+        names = [file.name for file in path.iterdir()]
+        if gguf_models(names) and not any(name.endswith(".safetensors") for name in names):
+            return path / choose_gguf(names, "", purpose == "head", str(path), "give the path of one")
+        return path
+    named = _HUB_ID.fullmatch(text)
+    if not named or not isinstance(source, str) or named["repo"].endswith((".gguf", ".safetensors")):
+        raise MtpError(
+            f"{text!r} does not exist; give a folder, a GGUF file or a Hugging Face id such as owner/name"
+        )
+    from .hub import HubId, fetch
+
+    return fetch(HubId(named["repo"], named["revision"], named["gguf"] or ""), purpose, sketch_in)
+
+
+def _separate_head(path: Path, checkpoint: Checkpoint) -> HeadWeights:
+    if not checkpoint.config.hybrid:
+        raise MtpError(f"{path} cannot be the head of a {checkpoint.config.architecture} model; drop --head")
+    if path.is_dir() or path.suffix.lower() != ".gguf":
+        return open_head(path, checkpoint.config)
+    from .gguf_layout import open_gguf_head
+
+    return open_gguf_head(path, checkpoint.config)
+
+
+def _gguf_sidecar(checkpoint: Checkpoint) -> Path | None:
+    """`mtp-NAME.gguf` beside `NAME.gguf`; the two may end in different quantizations."""
+    folder, name = checkpoint.path.parent, checkpoint.path.name.lower()
+    heads = [file for file in gguf_models([path.name for path in folder.iterdir()]) if is_head_file(file)]
+    exact = [file for file in heads if file.lower() == f"mtp-{name}"]
+    related = [file for file in heads if name.startswith(file.lower()[4:-5].rsplit("-", 1)[0])]
+    return next((folder / file for file in exact + related), None)
+
+
+def open_checkpoint(
+    model: Source,
+    head: Source | None = None,
+    head_norms: str = "auto",
+    head_wiring: str = "auto",
+    sketch_in: Path | None = None,
+) -> Checkpoint:
+    """With `sketch_in`, a hub model's weights are not downloaded, and must not be used."""
+    raw, wiring = parse_norms(head_norms), parse_wiring(head_wiring)
+    path = locate(model, "model", sketch_in and sketch_in / "model")
+    if path.is_dir():
+        checkpoint = open_folder(path, with_head=head is None)
+    else:
+        from .gguf_layout import open_gguf
+
+        checkpoint = open_gguf(path, with_head=head is None)
+        if head is None and checkpoint.head is None and checkpoint.config.hybrid:
+            head = _gguf_sidecar(checkpoint)
+    if head is not None:
+        checkpoint.head = _separate_head(locate(head, "head", sketch_in and sketch_in / "head"), checkpoint)
+    if checkpoint.head:
+        if raw is None:
+            raw, warning = judge_norms(checkpoint, checkpoint.head)
+            checkpoint.warnings += [warning] if warning else []
+        checkpoint.head = replace(
+            with_raw_norms(checkpoint.head, raw), wiring=wiring or checkpoint.head.wiring
+        )
+    return checkpoint

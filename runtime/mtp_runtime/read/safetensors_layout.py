@@ -1,0 +1,168 @@
+"""Hugging Face and MLX folders, and the heads that come inside or beside them."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from mtp_kernels.errors import MtpError
+from mtp_kernels.weights import Weight
+
+from ..checkpoint import Checkpoint, HeadWeights, Wiring
+from ..config import ModelConfig, Settings, parse_config
+from ..files import read_json
+from ..schema import floats, head_schema, trunk_schema
+from ..tokenizer import folder_tokenizer
+from .head_fit import refuse_other_model
+from .safetensors_names import Shelf, is_head, is_vision
+
+INDEX = "model.safetensors.index.json"
+_SIDECARS = (
+    "mtp.safetensors",
+    "mtp/weights.safetensors",
+    "model-mtp.safetensors",
+    "model-mtp-head.safetensors",
+)
+
+
+def _inside(name: Any, origin: Path) -> str:
+    if not isinstance(name, str) or "\0" in name or name.startswith("/") or ".." in PurePosixPath(name).parts:
+        raise MtpError(
+            f"{origin} names a file outside its folder ({name!r:.60}); repair it or download it again"
+        )
+    return name
+
+
+def sidecar_name(settings: Settings, present: Collection[str]) -> str | None:
+    declared = settings.section("mlx_lm_extra_tensors").get("mtp_file")
+    candidates = [_inside(declared, settings.origin)] if declared else []
+    return next((name for name in (*candidates, *_SIDECARS) if name in present), None)
+
+
+def shard_names(folder: Path, present: Collection[str], wanted: Callable[[str], bool]) -> list[str]:
+    """The files that hold the wanted tensors. Without an index, that is every main shard."""
+    plain = sorted(name for name in present if fnmatch(name, "model*.safetensors") and name not in _SIDECARS)
+    if INDEX not in present:
+        return plain
+    places = Settings(read_json(folder / INDEX), folder / INDEX).section("weight_map")
+    listed = {_inside(file, folder / INDEX) for file in places.values()}
+    if plain and listed.isdisjoint(present):  # converters copy their source's index along with the rest
+        return plain
+    return sorted({file for name, file in places.items() if wanted(name)})
+
+
+def head_file_names(folder: Path, settings: Settings, present: Collection[str]) -> list[str]:
+    """For a folder that is wanted only for its head."""
+    if sidecar := sidecar_name(settings, present):
+        return [sidecar]
+    return shard_names(folder, present, is_head) or shard_names(folder, present, lambda _: True)
+
+
+def _listing(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for depth in ("*", "*/*") for path in folder.glob(depth)}
+
+
+def _token_ids(*sources: Mapping[str, Any]) -> frozenset[int]:
+    values = [source.get("eos_token_id") for source in sources]
+    return frozenset(
+        n for value in values for n in (value if isinstance(value, list) else [value]) if type(n) is int
+    )
+
+
+def _raw_trunk(shelf: Shelf) -> bool:
+    """Converters that add the norms' 1 also move the conv's axes; nothing else tells."""
+    convs = (array for name, array in shelf.arrays.items() if name.endswith("conv1d.weight"))
+    return next((conv.shape[-1] != 1 for conv in convs), False)
+
+
+def _head(shelf: Shelf, config: ModelConfig, settings: Settings, embedded: bool) -> HeadWeights:
+    prefix = "mtp." if shelf.has_head else ""
+    if not any(
+        name.startswith(f"{prefix}pre_fc_norm") or name == f"{prefix}fc.weight" for name in shelf.arrays
+    ):
+        raise MtpError(
+            f"{shelf.origin} holds no MTP head; give --head a drafter folder or a file with mtp.* tensors"
+        )
+    tensors = shelf.take(head_schema(config), prefix, of_head=True)
+    declared = None
+    if settings.values.get("mtplx_mtp_norm_encoding") == "delta" or _raw_trunk(shelf):
+        declared = "raw"
+    elif (
+        settings.section("mtp_bench").get("head_norms") == "shifted" and "embed_tokens.weight" in shelf.arrays
+    ):
+        declared = "shifted"
+    contract = settings.section("mtplx_mtp_contract")
+    wiring = Wiring(
+        pre_norm=contract.get("base_hidden_variant", contract.get("hidden_variant")) == "pre_norm",
+        hidden_first=contract.get("concat_order") == "hidden_embedding",
+    )
+    return HeadWeights(
+        tensors, shelf.places[f"{prefix}fc.weight"][0], embedded, declared_norms=declared, wiring=wiring
+    )
+
+
+def open_folder(folder: Path, with_head: bool) -> Checkpoint:
+    """The head's norms are left as they are stored."""
+    content = read_json(folder / "config.json")
+    config, settings = (
+        parse_config(content, folder / "config.json"),
+        Settings(content, folder / "config.json"),
+    )
+    present = _listing(folder)
+    files = shard_names(folder, present, lambda name: not is_vision(name))
+    if not files:
+        raise MtpError(
+            f"{folder} has no model.safetensors; download the weights (PyTorch .bin files are not read)"
+        )
+    shelf = Shelf.of(folder, [folder / name for name in files])
+    if "fc.weight" in shelf.arrays or (shelf.has_head and all(map(is_head, shelf.arrays))):
+        raise MtpError(f"{folder} holds only an MTP head; pass it as --head, and its trunk as --model")
+    if content.get("model_type") == "qwen3_5_mtp" and "text_config" in content:
+        config = replace(config, tied="lm_head.weight" not in shelf.arrays)  # these configs default to tied
+
+    schema = trunk_schema(config)
+    tensors, raw = shelf.take(schema), _raw_trunk(shelf)
+    if config.hybrid and not any(config.recurrent):  # no conv to go by
+        raw = not shelf.places["norm.weight"][1].startswith("language_model.")
+    if raw:
+        tensors |= {
+            name: Weight.of(floats(tensors, name) + 1) for name, spec in schema.items() if spec.kind == "norm"
+        }
+
+    head, stored = None, dict(shelf.arrays)
+    if with_head and config.hybrid and shelf.has_head:
+        head = _head(shelf, config, settings, embedded=True)
+    elif with_head and (sidecar := sidecar_name(settings, present)):
+        beside = Shelf.of(folder / sidecar, [folder / sidecar])
+        head = _head(beside, config, settings, embedded=False)
+        stored |= {name if beside.has_head else f"mtp.{name}": array for name, array in beside.arrays.items()}
+
+    text = settings.section("text_config") or content
+    return Checkpoint(
+        path=folder,
+        format="mlx" if "quantization" in content or (config.hybrid and not raw) else "huggingface",
+        config=config,
+        tensors=tensors,
+        stored=stored,
+        raw_norms=raw,
+        declared_stops=_token_ids(content, text, read_json(folder / "generation_config.json", optional=True)),
+        open_tokenizer=partial(folder_tokenizer, folder),
+        declares_head=bool(text.get("mtp_num_hidden_layers")),
+        head=head,
+    )
+
+
+def open_head(path: Path, config: ModelConfig) -> HeadWeights:
+    """From a sidecar file, a drafter folder, or a whole checkpoint that has a head."""
+    folder = path if path.is_dir() else path.parent
+    present = _listing(folder)
+    settings = Settings(read_json(folder / "config.json", optional=True), folder / "config.json")
+    files = head_file_names(folder, settings, present)
+    if not path.is_dir() and path.name not in files:  # a file that its neighbouring config does not describe
+        settings = Settings({}, path)
+    if "model_type" in settings.values:
+        refuse_other_model(parse_config(settings.values, settings.origin), config, path)
+    shelf = Shelf.of(path, [folder / name for name in files] if path.is_dir() else [path])
+    return _head(shelf, config, settings, embedded=False)

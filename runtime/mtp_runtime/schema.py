@@ -1,0 +1,108 @@
+"""The tensors that a config calls for, under the names and conventions used inside mtp-bench.
+
+Names are MLX's, without a prefix or `.weight`. Whatever the file did: norms hold gamma, not
+gamma - 1; the conv is [channels, taps]; and all that is not a matrix is float32.
+"""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from mtp_kernels.errors import MtpError
+from mtp_kernels.weights import Floats, Stack, Weight
+
+from .config import ModelConfig
+
+Tensors = dict[str, Stack]
+
+
+class Spec(NamedTuple):
+    kind: Literal["matrix", "experts", "norm", "conv", "vector"]  # "norm": one that Qwen3.5 stores minus 1
+    shape: tuple[int, ...]
+
+
+def _mlp(prefix: str, width: int, inner: int, experts: int = 0) -> dict[str, Spec]:
+    shapes = {"gate_proj": (inner, width), "up_proj": (inner, width), "down_proj": (width, inner)}
+    return {
+        f"{prefix}.{name}": Spec("experts", (experts, *shape)) if experts else Spec("matrix", shape)
+        for name, shape in shapes.items()
+    }
+
+
+def _layer(c: ModelConfig, index: int, recurrent: bool) -> dict[str, Spec]:
+    specs = {
+        "input_layernorm": Spec("norm", (c.width,)),
+        "post_attention_layernorm": Spec("norm", (c.width,)),
+    }
+    if recurrent and (gdn := c.gated_delta):
+        rows = {"qkv": gdn.channels, "z": gdn.value_width, "a": gdn.value_heads, "b": gdn.value_heads}
+        specs |= {
+            f"linear_attn.in_proj_{name}": Spec("matrix", (count, c.width)) for name, count in rows.items()
+        }
+        specs |= {
+            "linear_attn.conv1d": Spec("conv", (gdn.channels, gdn.taps)),
+            "linear_attn.A_log": Spec("vector", (gdn.value_heads,)),
+            "linear_attn.dt_bias": Spec("vector", (gdn.value_heads,)),
+            "linear_attn.norm": Spec("vector", (gdn.value_size,)),
+            "linear_attn.out_proj": Spec("matrix", (c.width, gdn.value_width)),
+        }
+    else:
+        queries, keys = c.heads * c.head_size, c.kv_heads * c.head_size
+        rows = {"q": queries * (2 if c.hybrid else 1), "k": keys, "v": keys, "o": c.width}
+        specs |= {
+            f"self_attn.{n}_proj": Spec("matrix", (rows[n], queries if n == "o" else c.width)) for n in rows
+        }
+        specs |= {f"self_attn.{name}_proj.bias": Spec("vector", (rows[name],)) for name in c.biased}
+        if c.query_key_norms:
+            specs |= {f"self_attn.{name}_norm": Spec("norm", (c.head_size,)) for name in "qk"}
+    if c.moe:
+        specs["mlp.gate"] = Spec("matrix", (c.moe.experts, c.width))
+        specs["mlp.shared_expert_gate"] = Spec("matrix", (1, c.width))
+        specs |= _mlp("mlp.switch_mlp", c.width, c.mlp_width, c.moe.experts)
+        specs |= _mlp("mlp.shared_expert", c.width, c.moe.shared_width)
+    else:
+        specs |= _mlp("mlp", c.width, c.mlp_width)
+    return {f"layers.{index}.{name}": spec for name, spec in specs.items()}
+
+
+def trunk_schema(config: ModelConfig) -> dict[str, Spec]:
+    table = Spec("matrix", (config.vocabulary, config.width))
+    specs = {"embed_tokens": table}
+    for index, recurrent in enumerate(config.recurrent):
+        specs |= _layer(config, index, recurrent)
+    return specs | {"norm": Spec("norm", (config.width,))} | ({} if config.tied else {"lm_head": table})
+
+
+def head_schema(config: ModelConfig) -> dict[str, Spec]:
+    """A GGUF head may have its own `embed_tokens` and `lm_head` as well."""
+    norms = dict.fromkeys(
+        ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), Spec("norm", (config.width,))
+    )
+    return (
+        {"fc": Spec("matrix", (config.width, 2 * config.width))} | norms | _layer(config, 0, recurrent=False)
+    )
+
+
+def with_suffix(name: str) -> str:
+    """The name of the tensor in a file, where `name` is that of its module."""
+    return name if name.endswith(("A_log", "bias", "ssm_a")) else f"{name}.weight"
+
+
+def floats(tensors: Tensors, name: str) -> Floats:
+    weight = tensors[name]
+    assert isinstance(weight, Weight)
+    return weight.decode()
+
+
+def wrong_shape(
+    file: Path, name: str, found: tuple[int, ...], wanted: tuple[int, ...], of_head: bool
+) -> MtpError:
+    fix = (
+        "use the head that belongs to this model"
+        if of_head
+        else "use the config that came with these weights"
+    )
+    return MtpError(f"{file}: {name} has shape {list(found)}, but this model needs {list(wanted)}; {fix}")
+
+
+def missing_tensor(origin: Path, name: str) -> MtpError:
+    return MtpError(f"{origin}: tensor {name} is missing; download or convert the checkpoint again")

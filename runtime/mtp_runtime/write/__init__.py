@@ -1,0 +1,1 @@
+"""Writes checkpoints: FP16 siblings, MLX folders and GGUF files."""
