@@ -1,0 +1,30 @@
+"""Speculative decoding with multi-token prediction. The names in `__all__` are the public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mtp_kernels.errors import MtpError, MtpWarning
+
+if TYPE_CHECKING:
+    from .generation import Result, generate, stream
+    from .model import Model, load
+
+__all__ = ["Model", "MtpError", "MtpWarning", "Result", "generate", "load", "stream"]
+_HOMES = {
+    "Model": "model",
+    "load": "model",
+    "Result": "generation",
+    "generate": "generation",
+    "stream": "generation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `--help` does not wait for NumPy."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mtp' has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,214 @@
+"""The `mtp` command. Each subcommand imports its work late, so that `--help` is quick."""
+
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from mtp_kernels.errors import MtpError
+
+from . import terminal
+from .terminal import Backend, Dtype, Head, Json, Thinking, Threads, Version, note, print_json, print_table
+
+app = terminal.new_app()
+HeadNorms = Annotated[str, Option(help=terminal.HEAD_NORMS_HELP)]
+HeadWiring = Annotated[str, Option(help=terminal.HEAD_WIRING_HELP)]
+
+
+@app.callback()
+def root(version: Version = False) -> None:
+    """Run, inspect and convert models with a multi-token prediction (MTP) head."""
+
+
+@app.command()
+def generate(
+    model: Annotated[str, Option(help=terminal.MODEL_HELP)] = "demo",
+    head: Head = None,
+    prompt: Annotated[str | None, Option(help="Text for the chat template; - reads standard input.")] = None,
+    prompt_ids: Annotated[str | None, Option(help="Token ids instead of text, such as 1,2,3.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
+    thinking: Thinking = None,
+    max_tokens: Annotated[int, Option(min=1, help="New tokens at most.")] = 256,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past stop tokens.")] = False,
+    block_size: Annotated[
+        int | None,
+        Option(min=1, max=16, help="Rows verified per round: drafts + 1. Default: 3 with a head, else 1."),
+    ] = None,
+    temperature: Annotated[float, Option(help="Only 0, greedy decoding, is available.")] = 0,
+    backend: Backend = None,
+    dtype: Dtype = None,
+    threads: Threads = None,
+    prefill_chunk: Annotated[int, Option(min=1, help="Prompt tokens per pass.")] = 512,
+    quantize_activations: Annotated[
+        bool, Option(help="On cpu, give packed weights 8-bit activations.")
+    ] = True,
+    head_norms: HeadNorms = "auto",
+    head_wiring: HeadWiring = "auto",
+    json: Json = False,
+) -> None:
+    """Stream the model's answer to one prompt."""
+    from .generation import Generation
+    from .model import load
+
+    if (prompt is None) == (prompt_ids is None):
+        raise MtpError("give one prompt: either --prompt TEXT or --prompt-ids 1,2,3")
+    if temperature:
+        raise MtpError("sampling is not available; use --temperature 0")
+    given = sys.stdin.read() if prompt == "-" else prompt
+    request = terminal.whole_numbers(prompt_ids or "", "--prompt-ids") if given is None else given
+    loaded = load(
+        model,
+        head=head,
+        backend=backend,
+        dtype=dtype,
+        threads=threads,
+        quantize_activations=quantize_activations,
+        head_norms=head_norms,
+        head_wiring=head_wiring,
+    )
+    generation = Generation(
+        loaded,
+        request,
+        block_size=block_size,
+        max_tokens=max_tokens,
+        raw=raw,
+        thinking=thinking,
+        ignore_eos=ignore_eos,
+        prefill_chunk=prefill_chunk,
+    )
+    if json:
+        print_json(asdict(generation.run()))
+    else:
+        for piece in (
+            generation.pieces() if loaded._checkpoint.tokenizer else (f"{t} " for t in generation.tokens())
+        ):
+            print(terminal.printable(piece), end="", flush=True)
+        print(flush=True)
+        result = generation.result()
+        speed = f" at {result.decode_tok_s:.1f} tok/s" if result.decode_tok_s else ""
+        drafts = f", {result.accepted} of {result.drafted} accepted" if result.drafted else ""
+        block = f"block {result.block_size} (drafts: {result.block_size - 1}{drafts})"
+        note(
+            f"{len(result.token_ids)} tokens{speed}; {block}; {result.dtype} on {result.backend} ({result.simd})"
+        )
+    generation.warn_if_implausible()
+
+
+@app.command()
+def inspect(
+    model: Annotated[str, Argument(help=terminal.MODEL_HELP)] = "demo",
+    head: Head = None,
+    context: Annotated[int, Option(min=1, max=2**31, help="Tokens of context for the memory figure.")] = 2048,
+    probe: Annotated[
+        bool, Option("--probe", help="Decode a little, and score each way to wire the head.")
+    ] = False,
+    backend: Backend = None,
+    dtype: Dtype = None,
+    head_norms: HeadNorms = "auto",
+    head_wiring: HeadWiring = "auto",
+    json: Json = False,
+) -> None:
+    """Describe a checkpoint and its head without loading it."""
+    from mtp_kernels.backends import choose_backend
+    from mtp_runtime.read.opening import open_checkpoint
+
+    from .inspection import describe, report_lines
+    from .model import instantiate, parse_dtype, resolve
+    from .probe import probe as run_probe
+
+    with tempfile.TemporaryDirectory() as scratch:
+        sketch_in = None if probe else Path(scratch)
+        checkpoint = open_checkpoint(
+            resolve(model), head and resolve(head), head_norms, head_wiring, sketch_in
+        )
+        report = describe(
+            checkpoint, choose_backend(backend), parse_dtype(dtype or checkpoint.dtype), context
+        )
+    if probe:
+        report["probe"] = run_probe(instantiate(checkpoint, backend, dtype, None))
+    if json:
+        return print_json(report)
+    print_table([*report_lines(report), *(("warning", warning) for warning in report["warnings"])])
+    if probe:
+        print(f"\nFirst drafts accepted, of {report['probe']['positions']}:")
+        print_table(
+            (f"{row['acceptance']:4.0%}", row["head_norms"], row["head_wiring"], "(loaded)" * row["loaded"])
+            for row in report["probe"]["wirings"]
+        )
+        print(f"\nVerdict: {report['probe']['verdict']}")
+
+
+@app.command()
+def convert(
+    source: Annotated[str, Argument(metavar="SRC", help="A safetensors folder, a Hugging Face id, or demo.")],
+    target: Annotated[Path, Argument(metavar="DST", help="A folder or GGUF file that does not exist yet.")],
+    dtype: Annotated[
+        str | None, Option(help="float16 alone makes a sibling; otherwise the type of floats.")
+    ] = None,
+    bits: Annotated[int | None, Option(help="Quantize: 2, 3, 4, 5, 6 or 8 for mlx; 4 or 8 for gguf.")] = None,
+    group_size: Annotated[int | None, Option(help="32, 64 (the default) or 128, for mlx.")] = None,
+    layout: Annotated[
+        str | None, Option("--format", help="mlx or gguf. Default: gguf if DST ends so.")
+    ] = None,
+    head: Head = None,
+    head_norms: HeadNorms = "auto",
+    json: Json = False,
+) -> None:
+    """Make an FP16 sibling, or write MLX or GGUF with the head kept."""
+    from .conversion import convert as run_conversion
+
+    with terminal.progress_bar("converting") as progress:
+        written = run_conversion(
+            source,
+            target,
+            dtype=dtype,
+            bits=bits,
+            group=group_size,
+            layout=layout,
+            head=head,
+            head_norms=head_norms,
+            progress=progress,
+        )
+    if json:
+        return print_json(written)
+    if written["format"] == "sibling":
+        detail = "{cast_tensors} tensors cast to FP16; {underflowed} values underflowed to zero, {rounded} lost low bits"
+    else:
+        detail = (
+            "{format}, "
+            + ("{bits} bits" if bits else "{dtype}")
+            + (", head kept" if written["has_head"] else ", no head")
+        )
+    print(terminal.printable(f"wrote {target}: {detail.format(**written)}"))
+
+
+@app.command()
+def selfcheck(backend: Backend = None, threads: Threads = None, json: Json = False) -> None:
+    """Check logits and rollback on this device against the float32 reference."""
+    from .selfcheck import selfcheck as run_checks
+
+    checks = []
+    for model, check in run_checks(backend, threads):
+        checks.append(check)
+        device = {"backend": model.backend, "simd": model.simd}
+    passed = all(check.passed for check in checks)
+    if json:
+        print_json({"passed": passed, **device, "checks": [asdict(c) | {"passed": c.passed} for c in checks]})
+    else:
+        rows = [
+            (c.precision, c.name, f"{c.error:.1e}", f"{c.limit:g}", "ok" if c.passed else "FAILED")
+            for c in checks
+        ]
+        print_table([("precision", "check", "error", "limit", ""), *rows], right_from=2)
+        print(
+            "{backend} ({simd})".format(**device), "passed" if passed else "FAILED: do not trust its results"
+        )
+    raise typer.Exit(0 if passed else 1)
+
+
+def main() -> None:
+    terminal.run(app, "mtp", sys.argv[1:] or ["--help"])

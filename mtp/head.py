@@ -1,0 +1,71 @@
+"""The MTP head, and the drafter that chains it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mtp_kernels.ops import Array
+from mtp_runtime.checkpoint import HeadWeights
+from mtp_runtime.layers import Decoder, Hidden, State
+from mtp_runtime.schema import floats
+from mtp_runtime.target import Target
+
+
+class Head:
+    """Row i reads the hidden state at token i and the embedding of token i + 1, and predicts i + 2."""
+
+    def __init__(self, target: Target, weights: HeadWeights) -> None:
+        self.ops = ops = target.ops
+        tensors = weights.tensors
+        self._wiring = weights.wiring
+        self._eps = target.config.eps
+        self._embedding = (
+            ops.matrix(tensors["embed_tokens"]) if "embed_tokens" in tensors else target.embedding
+        )
+        self._lm_head = ops.matrix(tensors["lm_head"]) if "lm_head" in tensors else target.lm_head
+        self._embedding_norm = ops.gamma(floats(tensors, "pre_fc_norm_embedding"))
+        self._hidden_norm = ops.gamma(floats(tensors, "pre_fc_norm_hidden"))
+        self._fc = ops.matrix(tensors["fc"])
+        self._decoder = Decoder(ops, target.config, tensors, recurrent=(False,))
+
+    def new_state(self) -> State:
+        return self._decoder.new_state()
+
+    def forward(self, hidden: Hidden, following: Array, state: State, speculative: bool = False) -> Hidden:
+        """Caches every row and returns the last."""
+        ops = self.ops
+        halves = [
+            ops.rms_norm(ops.embed(self._embedding, following), self._embedding_norm, self._eps),
+            ops.rms_norm(
+                hidden.residual if self._wiring.pre_norm else hidden.normed, self._hidden_norm, self._eps
+            ),
+        ]
+        joined = ops.join(halves[::-1] if self._wiring.hidden_first else halves, axis=1)
+        return self._decoder(ops.linear(joined, self._fc), state, speculative, last_only=True)
+
+    def greedy(self, hidden: Hidden) -> Array:
+        return self.ops.argmax(hidden.normed, self._lm_head)
+
+
+class HeadDrafter:
+    """Keeps the head's cache at one row per committed token, each made from the target's hidden state."""
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+        self.state = head.new_state()
+        self._last: Hidden | None = None
+
+    @property
+    def states(self) -> Sequence[Any]:
+        return self.state.layers
+
+    def observe(self, hidden: Hidden, following: Array) -> None:
+        self._last = self._head.forward(hidden, following, self.state)
+
+    def propose(self, count: int) -> Array:
+        assert self._last is not None
+        hidden, drafts = self._last, [self._head.greedy(self._last)]
+        while len(drafts) < count:
+            hidden = self._head.forward(hidden, drafts[-1], self.state, speculative=True)
+            drafts.append(self._head.greedy(hidden))
+        self.state.commit(0)  # these rows held the head's own guesses of the hidden state
+        return self._head.ops.join(drafts)

@@ -1,0 +1,142 @@
+"""What both commands share: one-line errors and warnings, safe text, progress bars."""
+
+import json
+import os
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from mtp_kernels.errors import MtpError, MtpWarning
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+MODEL_HELP = "A folder, a GGUF file, a Hugging Face id (ID or ID@REVISION), or demo."
+Head = Annotated[
+    str | None, typer.Option(help="A drafter folder, sidecar file or hub id that holds the MTP head.")
+]
+Backend = Annotated[str | None, typer.Option(help="cpu or mlx. Default: mlx on Apple silicon, else cpu.")]
+Dtype = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. Default: the checkpoint's.")]
+Threads = Annotated[int | None, typer.Option(help="For cpu. Default: the physical cores.")]
+Thinking = Annotated[
+    bool | None, typer.Option("--thinking/--no-thinking", help="Default: the chat template's.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+HEAD_NORMS_HELP = "Overrule which head norms lack their +1: raw, shifted, or a list such as q_norm,k_norm."
+HEAD_WIRING_HELP = "Overrule how the head is fed: pre-norm, hidden-first, or both."
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"mtp-bench {version('mtp-bench')}")
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+]
+
+
+def new_app(**options: Any) -> typer.Typer:
+    settings = {"help_option_names": ["-h", "--help"]}
+    return typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=settings, **options)
+
+
+def printable(text: str) -> str:
+    """Shows control characters as escapes, so that no text can steer the terminal."""
+    return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def note(text: str) -> None:
+    """One line on standard error."""
+    print(printable(" ".join(text.splitlines())), file=sys.stderr, flush=True)
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, allow_nan=False))
+
+
+def print_table(rows: Iterable[Sequence[str]], right_from: int | None = None) -> None:
+    """Aligned columns that never wrap or cut a figure, however narrow the terminal."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        right = len(row) if right_from is None else right_from
+        padded = (
+            cell.rjust(widths[i]) if i >= right else cell.ljust(widths[i]) for i, cell in enumerate(row)
+        )
+        print("  ".join(padded).rstrip())
+
+
+def whole_numbers(text: str, flag: str) -> list[int]:
+    try:
+        return [int(word) for word in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise MtpError(f"{flag} takes whole numbers separated by commas, not {text!r:.60}") from None
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields report(done, total). It draws only when called, so that it takes no time from a trial."""
+    if not sys.stderr.isatty():
+        shown = 0
+
+        def log(done: int, total: int) -> None:
+            nonlocal shown
+            if (fifths := 5 * done // max(total, 1)) > shown:
+                shown = fifths
+                note(f"{label}: {done / total:.0%}")
+
+        yield log
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(
+        console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)
+
+
+def run(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
+    """Runs a command line. Bad input ends in one line and status 2."""
+    signal.signal(
+        signal.SIGTERM, lambda number, frame: sys.exit(128 + number)
+    )  # so that scratch files are removed
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    said = set()
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in said:
+            said.add(str(message))
+            note(f"warning: {message}")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", MtpWarning)
+        warnings.showwarning = show
+        try:
+            status = typer.main.get_command(app).main(list(arguments), name, standalone_mode=False)
+            sys.stdout.flush()
+            sys.exit(status)
+        except (KeyboardInterrupt, typer.Abort):
+            sys.exit(130)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
+        except (MtpError, OSError) as error:
+            note(f"error: {error}")
+        except MemoryError:
+            note("error: out of memory; use a smaller model, a shorter prompt or a smaller --prefill-chunk")
+        except Exception as error:
+            if not hasattr(error, "format_message"):  # Click's usage errors, from whichever copy Typer uses
+                raise
+            note(f"error: {error.format_message().rstrip('.')}; see `{name} --help`")
+    sys.exit(2)
