@@ -1,0 +1,98 @@
+"""python -m scripts.demo_model WORK: trains the demo into WORK/model. Each stage resumes from WORK."""
+
+import argparse
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from . import corpus, data
+from .continuations import Answerer, repeated, unlikelihood_loss
+from .export import export
+from .head import Head, chained_loss
+from .optimize import train
+from .trunk import BATCH_ROWS, batch_at, new_trunk, next_token_loss
+
+ANSWERS_AT_ONCE = 4 * BATCH_ROWS
+HEAD_ANSWER_SETS = 24
+
+
+def discourage_loops(trunk: Any, rows: torch.Tensor, answerer: Answerer, path: Path) -> None:
+    @functools.lru_cache(maxsize=1)
+    def answers(seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+        ids, mask = answerer.answer(ANSWERS_AT_ONCE, seed)
+        print(f"tokens inside repeated 4-grams: {repeated(ids, mask).sum() / mask.sum():.0%}", flush=True)
+        return ids, mask
+
+    def loss(step: int) -> torch.Tensor:
+        own = (batch_at(part, step, 8) for part in answers(step // 8))
+        return next_token_loss(trunk, batch_at(rows, step, 8)) + unlikelihood_loss(trunk, *own)
+
+    train(trunk, loss, minutes=5, rate=3e-4, path=path)
+
+
+def train_head(trunk: Any, answerer: Answerer, work: Path) -> Head:
+    trunk.requires_grad_(False)
+    lessons = []
+    for seed in range(HEAD_ANSWER_SETS):
+        path = work / f"answers-{seed}.pt"
+        if not path.exists():
+            rows, mask = answerer.answer(2 * ANSWERS_AT_ONCE, 1000 + seed)
+            hidden = torch.cat(
+                [trunk.model(part, use_cache=False).last_hidden_state for part in rows.split(BATCH_ROWS)]
+            )
+            torch.save((rows, hidden, mask), path.with_suffix(".tmp"))
+            path.with_suffix(".tmp").replace(path)
+        lessons.append(torch.load(path))
+    head = Head(trunk)
+
+    def loss(step: int) -> torch.Tensor:
+        turn, lesson = divmod(step, len(lessons))
+        return chained_loss(head, trunk, *(batch_at(part, turn) for part in lessons[lesson]))
+
+    train(head, loss, minutes=8, rate=3e-3, path=work / "head.pt")
+    return head
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    work = parser.parse_args().work
+    torch.manual_seed(0)
+    torch.set_flush_denormal(True)
+
+    exchanges = corpus.exchanges(corpus.unpack_packages(work / "packages"))
+    training = [e for e in exchanges if not e.held_out]
+    if not (work / "model/tokenizer.json").exists():
+        data.train_tokenizer(training, work / "model")
+    tokenizer = AutoTokenizer.from_pretrained(work / "model")
+    rows = data.token_rows(tokenizer, training)
+    print(f"{len(training)} exchanges in {rows.numel()} tokens", flush=True)
+
+    trunk = new_trunk()
+    train(
+        trunk,
+        lambda step: next_token_loss(trunk, batch_at(rows, step)),
+        minutes=55,
+        rate=3e-3,
+        path=work / "trunk.pt",
+    )
+    answerer = Answerer(trunk, tokenizer, training)
+    discourage_loops(trunk, rows, answerer, work / "unlooped.pt")
+    export(trunk, train_head(trunk, answerer, work), tokenizer, work / "model")
+
+    trunk.load_state_dict({name: w.bfloat16().float() for name, w in trunk.state_dict().items()})
+    for category in data.THOUGHTS:
+        held_out = data.token_rows(tokenizer, [e for e in exchanges if e.held_out and e.category == category])
+        total = sum(
+            next_token_loss(trunk, batch, balance=0) * len(batch) for batch in held_out.split(BATCH_ROWS)
+        )
+        print(
+            f"held-out loss, {category}: {total / len(held_out):.2f} nats over {held_out[:, 1:].numel()} tokens"
+        )
+
+
+if __name__ == "__main__":
+    main()
