@@ -39,9 +39,14 @@ def default_threads() -> int:
     return len(cores) if quota == "max" else max(1, min(len(cores), int(quota) // int(period)))
 
 
-def make_ops(backend: str, dtype: str, threads: int | None = None, quantize_activations: bool = True) -> Ops:
+def checked_threads(threads: int | None) -> int:
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise MtpError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
+    return threads or default_threads()
+
+
+def make_ops(backend: str, dtype: str, threads: int | None = None, quantize_activations: bool = True) -> Ops:
+    threads = checked_threads(threads)
     if backend == "mlx":
         try:
             from .mlx_ops import MlxOps
@@ -61,4 +66,4 @@ def make_ops(backend: str, dtype: str, threads: int | None = None, quantize_acti
             stacklevel=2,
         )
         return ReferenceOps(dtype)
-    return NativeOps(dtype, threads or default_threads(), quantize_activations and dtype != "float32")
+    return NativeOps(dtype, threads, quantize_activations and dtype != "float32")

@@ -1,5 +1,6 @@
 """An opened checkpoint: headers and small tensors are read, and the rest is only mapped."""
 
+import mmap
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -78,6 +79,18 @@ class Checkpoint:
                     part.nbytes
                 )  # GGUF's scales are FP16
         return counts.most_common(1)[0][0]
+
+    def release_pages(self) -> None:
+        """Takes the mapped weights out of resident memory. They are read again if they are used."""
+        mappings = {}
+        for array in self.stored.values():
+            owner: Any = array
+            while isinstance(owner, np.ndarray):
+                owner = owner.base
+            mappings[id(owner)] = owner
+        for mapping in mappings.values():
+            if isinstance(mapping, mmap.mmap):
+                mapping.madvise(mmap.MADV_DONTNEED)
 
     def broken_tensor(self) -> str | None:
         """The first tensor that holds a NaN or an infinity. This reads the whole checkpoint."""

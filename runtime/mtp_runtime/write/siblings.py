@@ -147,3 +147,5 @@ def check_siblings(bfloat16: Checkpoint, float16: Checkpoint) -> None:
     for name, before in bfloat16.stored.items():
         if not _same_after_cast(before, float16.stored[name]):
             raise differ(f"{name} differs")
+    bfloat16.release_pages()
+    float16.release_pages()
