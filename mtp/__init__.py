@@ -10,13 +10,7 @@ if TYPE_CHECKING:
     from .model import Model, load
 
 __all__ = ["Model", "MtpError", "MtpWarning", "Result", "generate", "load", "stream"]
-_HOMES = {
-    "Model": "model",
-    "load": "model",
-    "Result": "generation",
-    "generate": "generation",
-    "stream": "generation",
-}
+_HOMES = {"Model": "model", "load": "model", "Result": "generation", "generate": "generation", "stream": "generation"}
 
 
 def __getattr__(name: str) -> Any:

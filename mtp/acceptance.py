@@ -17,9 +17,7 @@ class Acceptance:
     def count(cls, rounds: Iterable[tuple[int, int]], depth: int) -> "Acceptance":
         """From each round's (drafted, accepted)."""
         pairs = list(rounds)
-        drafted_at, accepted_at = (
-            [sum(pair[which] > i for pair in pairs) for i in range(depth)] for which in (0, 1)
-        )
+        drafted_at, accepted_at = ([sum(pair[which] > i for pair in pairs) for i in range(depth)] for which in (0, 1))
         return cls(len(pairs), drafted_at, accepted_at)
 
     @property

@@ -35,17 +35,14 @@ def generate(
     max_tokens: Annotated[int, Option(min=1, help="New tokens at most.")] = 256,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past stop tokens.")] = False,
     block_size: Annotated[
-        int | None,
-        Option(min=1, max=16, help="Rows verified per round: drafts + 1. Default: 3 with a head, else 1."),
+        int | None, Option(min=1, max=16, help="Rows verified per round: drafts + 1. Default: 3 with a head, else 1.")
     ] = None,
     temperature: Annotated[float, Option(help="Only 0, greedy decoding, is available.")] = 0,
     backend: Backend = None,
     dtype: Dtype = None,
     threads: Threads = None,
     prefill_chunk: Annotated[int, Option(min=1, help="Prompt tokens per pass.")] = 512,
-    quantize_activations: Annotated[
-        bool, Option(help="On cpu, give packed weights 8-bit activations.")
-    ] = True,
+    quantize_activations: Annotated[bool, Option(help="On cpu, give packed weights 8-bit activations.")] = True,
     head_norms: HeadNorms = "auto",
     head_wiring: HeadWiring = "auto",
     json: Json = False,
@@ -83,18 +80,14 @@ def generate(
     if json:
         print_json(asdict(generation.run()))
     else:
-        for piece in (
-            generation.pieces() if loaded._checkpoint.tokenizer else (f"{t} " for t in generation.tokens())
-        ):
+        for piece in generation.pieces() if loaded._checkpoint.tokenizer else (f"{t} " for t in generation.tokens()):
             print(terminal.printable(piece), end="", flush=True)
         print(flush=True)
         result = generation.result()
         speed = f" at {result.decode_tok_s:.1f} tok/s" if result.decode_tok_s else ""
         drafts = f", {result.accepted} of {result.drafted} accepted" if result.drafted else ""
         block = f"block {result.block_size} (drafts: {result.block_size - 1}{drafts})"
-        note(
-            f"{len(result.token_ids)} tokens{speed}; {block}; {result.dtype} on {result.backend} ({result.simd})"
-        )
+        note(f"{len(result.token_ids)} tokens{speed}; {block}; {result.dtype} on {result.backend} ({result.simd})")
     generation.warn_if_implausible()
 
 
@@ -103,9 +96,7 @@ def inspect(
     model: Annotated[str, Argument(help=terminal.MODEL_HELP)] = "demo",
     head: Head = None,
     context: Annotated[int, Option(min=1, max=2**31, help="Tokens of context for the memory figure.")] = 2048,
-    probe: Annotated[
-        bool, Option("--probe", help="Decode a little, and score each way to wire the head.")
-    ] = False,
+    probe: Annotated[bool, Option("--probe", help="Decode a little, and score each way to wire the head.")] = False,
     backend: Backend = None,
     dtype: Dtype = None,
     head_norms: HeadNorms = "auto",
@@ -122,12 +113,8 @@ def inspect(
 
     with tempfile.TemporaryDirectory() as scratch:
         sketch_in = None if probe else Path(scratch)
-        checkpoint = open_checkpoint(
-            resolve(model), head and resolve(head), head_norms, head_wiring, sketch_in
-        )
-        report = describe(
-            checkpoint, choose_backend(backend), parse_dtype(dtype or checkpoint.dtype), context
-        )
+        checkpoint = open_checkpoint(resolve(model), head and resolve(head), head_norms, head_wiring, sketch_in)
+        report = describe(checkpoint, choose_backend(backend), parse_dtype(dtype or checkpoint.dtype), context)
     if probe:
         report["probe"] = run_probe(instantiate(checkpoint, backend, dtype, None))
     if json:
@@ -146,14 +133,10 @@ def inspect(
 def convert(
     source: Annotated[str, Argument(metavar="SRC", help="A safetensors folder, a Hugging Face id, or demo.")],
     target: Annotated[Path, Argument(metavar="DST", help="A folder or GGUF file that does not exist yet.")],
-    dtype: Annotated[
-        str | None, Option(help="float16 alone makes a sibling; otherwise the type of floats.")
-    ] = None,
+    dtype: Annotated[str | None, Option(help="float16 alone makes a sibling; otherwise the type of floats.")] = None,
     bits: Annotated[int | None, Option(help="Quantize: 2, 3, 4, 5, 6 or 8 for mlx; 4 or 8 for gguf.")] = None,
     group_size: Annotated[int | None, Option(help="32, 64 (the default) or 128, for mlx.")] = None,
-    layout: Annotated[
-        str | None, Option("--format", help="mlx or gguf. Default: gguf if DST ends so.")
-    ] = None,
+    layout: Annotated[str | None, Option("--format", help="mlx or gguf. Default: gguf if DST ends so.")] = None,
     head: Head = None,
     head_norms: HeadNorms = "auto",
     json: Json = False,
@@ -176,7 +159,9 @@ def convert(
     if json:
         return print_json(written)
     if written["format"] == "sibling":
-        detail = "{cast_tensors} tensors cast to FP16; {underflowed} values underflowed to zero, {rounded} lost low bits"
+        detail = (
+            "{cast_tensors} tensors cast to FP16; {underflowed} values underflowed to zero, {rounded} lost low bits"
+        )
     else:
         detail = (
             "{format}, "
@@ -199,14 +184,9 @@ def selfcheck(backend: Backend = None, threads: Threads = None, json: Json = Fal
     if json:
         print_json({"passed": passed, **device, "checks": [asdict(c) | {"passed": c.passed} for c in checks]})
     else:
-        rows = [
-            (c.precision, c.name, f"{c.error:.1e}", f"{c.limit:g}", "ok" if c.passed else "FAILED")
-            for c in checks
-        ]
+        rows = [(c.precision, c.name, f"{c.error:.1e}", f"{c.limit:g}", "ok" if c.passed else "FAILED") for c in checks]
         print_table([("precision", "check", "error", "limit", ""), *rows], right_from=2)
-        print(
-            "{backend} ({simd})".format(**device), "passed" if passed else "FAILED: do not trust its results"
-        )
+        print("{backend} ({simd})".format(**device), "passed" if passed else "FAILED: do not trust its results")
     raise typer.Exit(0 if passed else 1)
 
 

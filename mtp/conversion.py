@@ -16,9 +16,7 @@ from .model import parse_dtype, resolve
 
 def _one_of(flag: str, value: object, allowed: tuple[object, ...], layout: str = "") -> None:
     if value is not None and value not in allowed:
-        raise MtpError(
-            f"{flag} must be {' or '.join(map(str, allowed))}{layout and f' for {layout}'}, not {value}"
-        )
+        raise MtpError(f"{flag} must be {' or '.join(map(str, allowed))}{layout and f' for {layout}'}, not {value}")
 
 
 def convert(
@@ -45,14 +43,10 @@ def convert(
 
     if layout is None and bits is None:
         if dtype != "float16" or head or head_norms != "auto":
-            raise MtpError(
-                "say what to write: --dtype float16 alone for a sibling, or --bits, or --format mlx|gguf"
-            )
+            raise MtpError("say what to write: --dtype float16 alone for a sibling, or --bits, or --format mlx|gguf")
         folder = locate(resolve(source), "everything")
         if not folder.is_dir():
-            raise MtpError(
-                f"{folder} is not a safetensors folder; make siblings from the BF16 safetensors release"
-            )
+            raise MtpError(f"{folder} is not a safetensors folder; make siblings from the BF16 safetensors release")
         manifest = write_sibling(folder, target, progress)
         counts = {key: manifest[key] for key in ("cast_tensors", "underflowed", "rounded")}
         return {"path": str(target), "format": "sibling", "dtype": dtype, **counts}

@@ -80,18 +80,12 @@ def _tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     return checkpoint.tokenizer
 
 
-def prompt_ids(
-    checkpoint: Checkpoint, prompt: Any, raw: bool = False, thinking: bool | None = None
-) -> list[int]:
+def prompt_ids(checkpoint: Checkpoint, prompt: Any, raw: bool = False, thinking: bool | None = None) -> list[int]:
     if isinstance(prompt, str):
         if not (prompt if raw else prompt.strip()):
             raise MtpError("the prompt is empty; give some text")
         tokenizer = _tokenizer(checkpoint)
-        prompt = (
-            tokenizer.encode(prompt)
-            if raw
-            else tokenizer.chat([{"role": "user", "content": prompt}], thinking)
-        )
+        prompt = tokenizer.encode(prompt) if raw else tokenizer.chat([{"role": "user", "content": prompt}], thinking)
     elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
         prompt = _tokenizer(checkpoint).chat(prompt, thinking)
     return checked_ids(checkpoint, prompt)
@@ -102,9 +96,7 @@ class Generation:
 
     def __init__(self, model: Model, prompt: Prompt, **options: Unpack[Options]) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
-            raise TypeError(
-                f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}"
-            )
+            raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
         checkpoint = model._checkpoint
         self._model = model
         self._block_size = checked_block_size(checkpoint, options.get("block_size"))
@@ -139,9 +131,7 @@ class Generation:
             raise non_finite_error(self._model, str(error)) from None
 
     def pieces(self) -> Iterator[str]:
-        return _tokenizer(self._model._checkpoint).pieces(
-            token for token in self.tokens() if token not in self._stops
-        )
+        return _tokenizer(self._model._checkpoint).pieces(token for token in self.tokens() if token not in self._stops)
 
     def run(self) -> Result:
         for _ in self.tokens():
@@ -159,9 +149,7 @@ class Generation:
     def result(self) -> Result:
         model, tokens = self._model, self._tokens
         tokenizer, stopped = model._checkpoint.tokenizer, tokens[-1] in self._stops
-        peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-            1 if sys.platform == "darwin" else 1024
-        )
+        peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return Result(
             text=tokenizer.decode(tokens[:-1] if stopped else tokens) if tokenizer else None,
             prompt_ids=self._prompt,

@@ -18,9 +18,7 @@ class Head:
         tensors = weights.tensors
         self._wiring = weights.wiring
         self._eps = target.config.eps
-        self._embedding = (
-            ops.matrix(tensors["embed_tokens"]) if "embed_tokens" in tensors else target.embedding
-        )
+        self._embedding = ops.matrix(tensors["embed_tokens"]) if "embed_tokens" in tensors else target.embedding
         self._lm_head = ops.matrix(tensors["lm_head"]) if "lm_head" in tensors else target.lm_head
         self._embedding_norm = ops.gamma(floats(tensors, "pre_fc_norm_embedding"))
         self._hidden_norm = ops.gamma(floats(tensors, "pre_fc_norm_hidden"))
@@ -35,9 +33,7 @@ class Head:
         ops = self.ops
         halves = [
             ops.rms_norm(ops.embed(self._embedding, following), self._embedding_norm, self._eps),
-            ops.rms_norm(
-                hidden.residual if self._wiring.pre_norm else hidden.normed, self._hidden_norm, self._eps
-            ),
+            ops.rms_norm(hidden.residual if self._wiring.pre_norm else hidden.normed, self._hidden_norm, self._eps),
         ]
         joined = ops.join(halves[::-1] if self._wiring.hidden_first else halves, axis=1)
         return self._decoder(ops.linear(joined, self._fc), state, speculative, last_only=True)

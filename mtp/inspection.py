@@ -28,9 +28,9 @@ def _precision(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
     for name, weight in checkpoint.weights():
         if len(weight.shape) > 1 and not name.endswith("conv1d"):
             group = next(group for marker, group in _GROUPS.items() if marker in name)
-            groups[group][
-                f"{weight.bits}-bit affine/{weight.group}" if weight.group else weight.encoding
-            ] += weight.nbytes
+            groups[group][f"{weight.bits}-bit affine/{weight.group}" if weight.group else weight.encoding] += (
+                weight.nbytes
+            )
     return {group: dict(counts.most_common()) for group, counts in groups.items()}
 
 
@@ -87,17 +87,13 @@ def describe(checkpoint: Checkpoint, backend: str, dtype: str, context: int) -> 
 def report_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
     size = footprint.size_text
     layers = f"{report['layers']} layers ({report['gated_delta_layers']} Gated DeltaNet)"
-    experts = (
-        f", {report['experts_per_token']} of {report['experts']} experts per token"
-        if report["experts"]
-        else ""
-    )
+    experts = f", {report['experts_per_token']} of {report['experts']} experts per token" if report["experts"] else ""
     head = norms = ""
     if report["has_head"]:
-        head = f"{'inside' if report['head_embedded'] else 'separate, in'} {report['head_file']}; {report['head_wiring']}"
-        norms = f", head {report['head_norms']}" + (
-            "" if report["head_norms"] in ("raw", "shifted") else " raw"
+        head = (
+            f"{'inside' if report['head_embedded'] else 'separate, in'} {report['head_file']}; {report['head_wiring']}"
         )
+        norms = f", head {report['head_norms']}" + ("" if report["head_norms"] in ("raw", "shifted") else " raw")
     return [
         (
             "architecture",
@@ -111,8 +107,5 @@ def report_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("MTP head", head or "none"),
         ("norms", f"trunk {report['trunk_norms']}{norms}"),
         ("read per token", size(report["bytes_per_token"])),
-        (
-            "memory",
-            f"{size(report['memory_bytes'])} on {report['backend']} at a context of {report['context']}",
-        ),
+        ("memory", f"{size(report['memory_bytes'])} on {report['backend']} at a context of {report['context']}"),
     ]

@@ -69,9 +69,7 @@ class Decoding:
         outcome = ops.join([block[1:], choices]) if len(block) > 1 else choices
         ops.start(outcome)
         times = (drafted - began, time.perf_counter() - drafted)
-        return _Pass(
-            len(block) - 1, hidden, choices, outcome, *times, (ops.experts_read or 0) - experts_before
-        )
+        return _Pass(len(block) - 1, hidden, choices, outcome, *times, (ops.experts_read or 0) - experts_before)
 
     def rounds(self, first: int, allowed: int, stops: Collection[int] = ()) -> Iterator[Round]:
         """Emits up to `allowed` tokens after `first`, ending with the first that is in `stops`."""
@@ -109,10 +107,6 @@ class Decoding:
                 rolled_back - verified,
                 None if ops.experts_read is None else current.experts,
             )
-            finished = (
-                Round(tuple(drafts), tuple(tokens))
-                if ops.lazy
-                else Round(tuple(drafts), tuple(tokens), *costs)
-            )
+            finished = Round(tuple(drafts), tuple(tokens)) if ops.lazy else Round(tuple(drafts), tuple(tokens), *costs)
             self.policy.observe(finished)
             yield finished

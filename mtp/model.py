@@ -20,13 +20,7 @@ from .head import Head
 from .loop import PREFILL_CHUNK
 
 DEMO = Path(__file__).parent / "demo"
-_DTYPE_ALIASES = {
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "f16": "float16",
-    "fp32": "float32",
-    "f32": "float32",
-}
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
 
 
 def resolve(model: Source) -> Source:
@@ -72,9 +66,7 @@ class Model:
         ids, target = checked_ids(self._checkpoint, token_ids), self._target
         state = target.new_state()
         with target.ops.running():
-            chunks = (
-                target.ops.tokens(ids[at : at + PREFILL_CHUNK]) for at in range(0, len(ids), PREFILL_CHUNK)
-            )
+            chunks = (target.ops.tokens(ids[at : at + PREFILL_CHUNK]) for at in range(0, len(ids), PREFILL_CHUNK))
             logits = np.concatenate([target.logits(target.forward(chunk, state)) for chunk in chunks])
         if not np.isfinite(logits).all():
             raise non_finite_error(self, "model")
@@ -86,18 +78,14 @@ def checked_ids(checkpoint: Checkpoint, token_ids: Iterable[int]) -> list[int]:
     try:
         ids = [operator.index(token) for token in token_ids]
     except TypeError as error:
-        raise MtpError(
-            "a prompt must be text, a list of messages or a list of whole-number token ids"
-        ) from error
+        raise MtpError("a prompt must be text, a list of messages or a list of whole-number token ids") from error
     if not ids:
         raise MtpError("the prompt is empty; give at least one token")
     for token in ids:
         if not 0 <= token < config.vocabulary:
             raise MtpError(f"token id {token} is out of range; use ids from 0 to {config.vocabulary - 1}")
     if len(ids) > config.context:
-        raise MtpError(
-            f"the prompt has {len(ids)} tokens, beyond the model's context of {config.context}; shorten it"
-        )
+        raise MtpError(f"the prompt has {len(ids)} tokens, beyond the model's context of {config.context}; shorten it")
     return ids
 
 
@@ -147,7 +135,5 @@ def load(
         head_norms: `"raw"`, `"shifted"`, or the raw norms' names, to overrule the loader's verdict.
         head_wiring: Such as `"pre-norm,hidden-first"`, for a head that is not fed as Qwen's are.
     """
-    checkpoint = open_checkpoint(
-        resolve(model), None if head is None else resolve(head), head_norms, head_wiring
-    )
+    checkpoint = open_checkpoint(resolve(model), None if head is None else resolve(head), head_norms, head_wiring)
     return instantiate(checkpoint, backend, dtype, threads, quantize_activations)

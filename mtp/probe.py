@@ -44,26 +44,17 @@ def probe(model: Model) -> dict[str, Any]:
     if loaded is None:
         raise MtpError(f"{model._checkpoint.path} has no MTP head to probe; give one with --head")
     norms = dict.fromkeys((loaded.raw_norms, frozenset[str](), frozenset(NORMS), loaded.raw_norms ^ {"norm"}))
-    wirings = dict.fromkeys(
-        (loaded.wiring, *itertools.starmap(Wiring, itertools.product((False, True), repeat=2)))
-    )
+    wirings = dict.fromkeys((loaded.wiring, *itertools.starmap(Wiring, itertools.product((False, True), repeat=2))))
     with model._target.ops.running():
         traces = [_trace(model, text) for text in _PROMPTS]
         hits = {
-            (norms_text(raw), str(wiring)): _hits(
-                model, replace(with_raw_norms(loaded, raw), wiring=wiring), traces
-            )
+            (norms_text(raw), str(wiring)): _hits(model, replace(with_raw_norms(loaded, raw), wiring=wiring), traces)
             for raw, wiring in itertools.product(norms, wirings)
         }
     current = next(iter(hits))
     ranked = sorted(hits, key=lambda key: -sum(hits[key]))  # stable, so a tie goes to the loaded wiring
     rows = [
-        {
-            "head_norms": k[0],
-            "head_wiring": k[1],
-            "acceptance": sum(hits[k]) / len(hits[k]),
-            "loaded": k == current,
-        }
+        {"head_norms": k[0], "head_wiring": k[1], "acceptance": sum(hits[k]) / len(hits[k]), "loaded": k == current}
         for k in ranked
     ]
     best, as_loaded = rows[0], rows[ranked.index(current)]["acceptance"]
@@ -73,13 +64,15 @@ def probe(model: Model) -> dict[str, Any]:
     disagreements = sum(a != b for a, b in zip(hits[ranked[0]], hits[current], strict=True))
     flags = f"--head-norms {best['head_norms']} --head-wiring {best['head_wiring']}"
     if gain > 2.6 * math.sqrt(disagreements):
-        verdict = (
-            f"another wiring accepts best ({best['acceptance']:.0%} against {as_loaded:.0%}); use {flags}"
-        )
+        verdict = f"another wiring accepts best ({best['acceptance']:.0%} against {as_loaded:.0%}); use {flags}"
     elif sum(hits[ranked[0]]) < 0.2 * len(hits[current]):
-        verdict = f"no wiring accepts more than {best['acceptance']:.0%}; the head is probably damaged or another model's"
+        verdict = (
+            f"no wiring accepts more than {best['acceptance']:.0%}; the head is probably damaged or another model's"
+        )
     elif gain:
-        verdict = f"keep the loaded wiring ({as_loaded:.0%}); {flags} accepts best ({best['acceptance']:.0%}), within noise"
+        verdict = (
+            f"keep the loaded wiring ({as_loaded:.0%}); {flags} accepts best ({best['acceptance']:.0%}), within noise"
+        )
     else:
         verdict = f"the loaded wiring accepts best ({as_loaded:.0%})"
     return {"positions": len(hits[current]), "wirings": rows, "verdict": verdict}

@@ -75,9 +75,7 @@ def selfcheck(backend: str | None, threads: int | None) -> Iterator[tuple[Model,
         if model.backend == "cpu":
             yield (
                 model,
-                Check(
-                    "same bits in any block", precision, float(_errors(rolled_back, whole[start:]).max()), 0
-                ),
+                Check("same bits in any block", precision, float(_errors(rolled_back, whole[start:]).max()), 0),
             )
         if precision == "float32":
             result = Generation(model, _PROMPT, max_tokens=tokens, ignore_eos=True).run()

@@ -18,15 +18,11 @@ from mtp_kernels.errors import MtpError, MtpWarning
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 MODEL_HELP = "A folder, a GGUF file, a Hugging Face id (ID or ID@REVISION), or demo."
-Head = Annotated[
-    str | None, typer.Option(help="A drafter folder, sidecar file or hub id that holds the MTP head.")
-]
+Head = Annotated[str | None, typer.Option(help="A drafter folder, sidecar file or hub id that holds the MTP head.")]
 Backend = Annotated[str | None, typer.Option(help="cpu or mlx. Default: mlx on Apple silicon, else cpu.")]
 Dtype = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. Default: the checkpoint's.")]
 Threads = Annotated[int | None, typer.Option(help="For cpu. Default: the physical cores.")]
-Thinking = Annotated[
-    bool | None, typer.Option("--thinking/--no-thinking", help="Default: the chat template's.")
-]
+Thinking = Annotated[bool | None, typer.Option("--thinking/--no-thinking", help="Default: the chat template's.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 HEAD_NORMS_HELP = "Overrule which head norms lack their +1: raw, shifted, or a list such as q_norm,k_norm."
 HEAD_WIRING_HELP = "Overrule how the head is fed: pre-norm, hidden-first, or both."
@@ -38,9 +34,7 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-Version = Annotated[
-    bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
-]
+Version = Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")]
 
 
 def new_app(**options: Any) -> typer.Typer:
@@ -68,9 +62,7 @@ def print_table(rows: Iterable[Sequence[str]], right_from: int | None = None) ->
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         right = len(row) if right_from is None else right_from
-        padded = (
-            cell.rjust(widths[i]) if i >= right else cell.ljust(widths[i]) for i, cell in enumerate(row)
-        )
+        padded = (cell.rjust(widths[i]) if i >= right else cell.ljust(widths[i]) for i, cell in enumerate(row))
         print("  ".join(padded).rstrip())
 
 
@@ -98,18 +90,14 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(
-        console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
-    ) as bar:
+    with Progress(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)
 
 
 def run(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
     """Runs a command line. Bad input ends in one line and status 2."""
-    signal.signal(
-        signal.SIGTERM, lambda number, frame: sys.exit(128 + number)
-    )  # so that scratch files are removed
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that scratch files are removed
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     said = set()

@@ -72,7 +72,9 @@ def sweep(
 
 @tools_app.command()
 def kernels(
-    encodings: Annotated[str, Option(help="Such as bfloat16, affine4, Q4_0 or Q6_K; or all.")] = "bfloat16,float16,affine4",
+    encodings: Annotated[
+        str, Option(help="Such as bfloat16, affine4, Q4_0 or Q6_K; or all.")
+    ] = "bfloat16,float16,affine4",
     simd: Annotated[str | None, Option(help="An instruction set. Default: the best that this CPU has.")] = None,
     threads: Threads = None,
     repeats: Annotated[int, Option(min=2, max=1000, help="Interleaved passes.")] = 9,

@@ -97,7 +97,9 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
         raise MtpError(f"{place}: {getattr(error, 'problem', error)}; correct the YAML") from error
     if not isinstance(values, dict | None):
         raise MtpError(f"{path} should hold settings such as `block_size: [2, 3]`; see the files in configs/")
-    return {key: value for key, value in (values or {}).items() if value is not None or key not in SweepConfig.model_fields}, loader.lines
+    return {
+        key: value for key, value in (values or {}).items() if value is not None or key not in SweepConfig.model_fields
+    }, loader.lines
 
 
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -29,7 +29,9 @@ def native_ops(simd: str | None, threads: int | None) -> "NativeOps":
     try:
         from mtp_kernels.native import NativeOps, simd_targets
     except ImportError as error:
-        raise MtpError("the native kernels are not compiled; install a C++20 compiler, then reinstall mtp-bench") from error
+        raise MtpError(
+            "the native kernels are not compiled; install a C++20 compiler, then reinstall mtp-bench"
+        ) from error
     if simd not in (None, *simd_targets()):
         raise MtpError(f"this CPU cannot run {simd!r}; use one of {', '.join(simd_targets())}")
     return NativeOps("bfloat16", checked_threads(threads), True, simd)
@@ -57,12 +59,17 @@ def _matrices(pool: Any, encoding: str) -> list[Weight]:
         widths = [COLUMNS * int(encoding[-1]) // 8, 2 * COLUMNS // _GROUP, 2 * COLUMNS // _GROUP]
     each, found = ROWS * sum(widths), []
     for start in range(0, pool.size - each + 1, each):
-        data, *floats = (part.reshape(ROWS, -1) for part in np.split(pool[start : start + each], ROWS * np.cumsum(widths[:-1], dtype=int)))
+        data, *floats = (
+            part.reshape(ROWS, -1)
+            for part in np.split(pool[start : start + each], ROWS * np.cumsum(widths[:-1], dtype=int))
+        )
         found.append(Weight(encoding, COLUMNS, data, *(part.view(np.float16) for part in floats)))
     return found
 
 
-def measure(names: str, simd: str | None, threads: int | None, repeats: int, progress: Callable[[int, int], None]) -> dict[str, Any]:
+def measure(
+    names: str, simd: str | None, threads: int | None, repeats: int, progress: Callable[[int, int], None]
+) -> dict[str, Any]:
     known = {name.lower(): name for name in ENCODINGS}
     wanted = list(known) if names == "all" else [name.strip().lower() for name in names.split(",")]
     if unknown := [name for name in wanted if name not in known]:
@@ -110,7 +117,11 @@ def heading(report: dict[str, Any]) -> str:
 
 def table_rows(report: dict[str, Any]) -> list[tuple[str, ...]]:
     rows = [
-        (p["encoding"], f"{p['gb_s']:.1f}", *(with_interval(p[k], p[f"{k}_ci"]) for k in ("bandwidth_share", "three_rows_cost")))
+        (
+            p["encoding"],
+            f"{p['gb_s']:.1f}",
+            *(with_interval(p[k], p[f"{k}_ci"]) for k in ("bandwidth_share", "three_rows_cost")),
+        )
         for p in report["products"]
     ]
     return [("encoding", "GB/s", "share of bandwidth", "3 rows / 1 row"), *rows]

@@ -39,7 +39,9 @@ def _from_record(record: Mapping[Any, Any], path: Path, line: int) -> Prompt:
         return Prompt(line, category, text)
     if isinstance(messages, list) and messages and all(map(_is_message, messages)):
         return Prompt(line, category, messages)
-    raise MtpError(f"{path}, line {line}: there is no prompt; give it text in `prompt`, or a list in `turns` or `messages`")
+    raise MtpError(
+        f"{path}, line {line}: there is no prompt; give it text in `prompt`, or a list in `turns` or `messages`"
+    )
 
 
 def _json_lines(text: str, path: Path) -> Iterator[Prompt]:
@@ -49,7 +51,9 @@ def _json_lines(text: str, path: Path) -> Iterator[Prompt]:
                 record = json.loads(line)
             except (ValueError, RecursionError) as error:
                 problem = getattr(error, "msg", "too large")
-                raise MtpError(f"{path}, line {number}: invalid JSON ({problem}); put one JSON object on each line") from error
+                raise MtpError(
+                    f"{path}, line {number}: invalid JSON ({problem}); put one JSON object on each line"
+                ) from error
             yield _from_record(record if isinstance(record, dict) else {"prompt": record}, path, number)
 
 
@@ -63,9 +67,13 @@ def _table(text: str, path: Path) -> Iterator[Prompt]:
                 continue
             for row in rows:
                 if any(cell.strip() for cell in row[len(header) :]):
-                    raise MtpError(f"{path}, line {rows.line_num}: more cells than the header has; put the prompt in quotes")
+                    raise MtpError(
+                        f"{path}, line {rows.line_num}: more cells than the header has; put the prompt in quotes"
+                    )
                 if any(cell.strip() for cell in row):
-                    yield _from_record({key: cell.strip() for key, cell in zip(header, row, strict=False)}, path, rows.line_num)
+                    yield _from_record(
+                        {key: cell.strip() for key, cell in zip(header, row, strict=False)}, path, rows.line_num
+                    )
             return
         except csv.Error as error:
             raise MtpError(f"{path}, line {rows.line_num}: {error}; check its quotes, or use JSON Lines") from error

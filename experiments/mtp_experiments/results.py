@@ -42,7 +42,9 @@ def machine() -> str:
     return f"{processor} {platform.machine()} {platform.system()}".strip()
 
 
-def trial_row(name: str, model: Model, generation: Generation, index: int, prompt: Prompt, repeat: int) -> dict[str, Any]:
+def trial_row(
+    name: str, model: Model, generation: Generation, index: int, prompt: Prompt, repeat: int
+) -> dict[str, Any]:
     result, ops = generation.result(), model._target.ops
     repeated, fourgrams = repeated_fourgrams(result.token_ids)
     row = {

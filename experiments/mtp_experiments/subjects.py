@@ -23,7 +23,9 @@ def _open(config: SweepConfig, source: Source) -> Checkpoint:
 
 
 def open_first(config: SweepConfig) -> Checkpoint:
-    return _open(config, config.siblings.bfloat16 if config.siblings else "demo" if config.model is None else config.model)
+    return _open(
+        config, config.siblings.bfloat16 if config.siblings else "demo" if config.model is None else config.model
+    )
 
 
 def open_second(config: SweepConfig, first: Checkpoint, scratch: Path, say: Callable[[str], None]) -> Checkpoint | None:
@@ -37,10 +39,15 @@ def open_second(config: SweepConfig, first: Checkpoint, scratch: Path, say: Call
     if not (config.derive_sibling or (is_demo and config.dtype is None)):
         return None
     if first.format == "gguf" or first.dtype != "bfloat16":
-        raise MtpError(f"{first.path} is not a BF16 safetensors model, so it has no FP16 sibling; drop --derive-sibling")
+        raise MtpError(
+            f"{first.path} is not a BF16 safetensors model, so it has no FP16 sibling; drop --derive-sibling"
+        )
     needed, free = sum(array.nbytes for array in first.stored.values()), shutil.disk_usage(scratch).free
     if needed > free:
-        raise MtpError(f"the FP16 sibling needs {size_text(needed)} in {scratch.parent}, which has {size_text(free)}; use another --out")
+        raise MtpError(
+            f"the FP16 sibling needs {size_text(needed)} in {scratch.parent}, which has {size_text(free)}; "
+            "use another --out"
+        )
     if not is_demo:
         say("deriving the FP16 sibling for this run; `mtp convert --dtype float16` makes one to keep")
     write_sibling(first.path, scratch / "float16")

@@ -48,14 +48,18 @@ class Sweep:
             raise MtpError(f"{self._source}, line {prompt.line}: {error}") from error
 
     def _generate(self, model: Model, prompt: int, block_size: int, max_tokens: int) -> Generation:
-        generation = Generation(model, self._ids[prompt], block_size=block_size, max_tokens=max_tokens, ignore_eos=self.config.ignore_eos)
+        generation = Generation(
+            model, self._ids[prompt], block_size=block_size, max_tokens=max_tokens, ignore_eos=self.config.ignore_eos
+        )
         generation.run()
         return generation
 
     def _trials(self, resident: list[Checkpoint]) -> Iterator[dict[str, Any]]:
         """A prompt's arms run together in a seeded order, so that drift in speed hits them alike."""
         config = self.config
-        models = [instantiate(c, self._backend, config.dtype, config.threads, config.quantize_activations) for c in resident]
+        models = [
+            instantiate(c, self._backend, config.dtype, config.threads, config.quantize_activations) for c in resident
+        ]
         arms = [(model, block_size) for model in models for block_size in self._blocks]
         for model in models:
             threads = f", {count} threads" if (count := model._target.ops.threads) else ""
@@ -80,7 +84,10 @@ class Sweep:
         config, rows = self.config, []
         try:
             with tempfile.TemporaryDirectory(prefix=".sibling-", dir=results.prepare(self.out)) as scratch:
-                checkpoints = [self._first, *filter(None, [subjects.open_second(config, self._first, Path(scratch), self.say)])]
+                checkpoints = [
+                    self._first,
+                    *filter(None, [subjects.open_second(config, self._first, Path(scratch), self.say)]),
+                ]
                 groups = [checkpoints]
                 if len(checkpoints) > 1 and not subjects.fit_together(checkpoints, self._backend):
                     self.say("the siblings do not fit in memory together, so they run one after the other")
@@ -93,7 +100,9 @@ class Sweep:
                     for checkpoint in resident:
                         checkpoint.release_pages()
         finally:
-            resolved = config.model_copy(update={"block_size": tuple(self._blocks), "backend": self._backend, "out": None})
+            resolved = config.model_copy(
+                update={"block_size": tuple(self._blocks), "backend": self._backend, "out": None}
+            )
             results.save(self.out, rows, resolved)
         return results.read_trials(self.out)
 

@@ -2,7 +2,18 @@
 
 from typing import Any
 
-_HEADER = ("dtype", "block", "drafts", "tok/s", "speed-up [95%]", "accept rate", "length", "survival", "identical", "repeats")
+_HEADER = (
+    "dtype",
+    "block",
+    "drafts",
+    "tok/s",
+    "speed-up [95%]",
+    "accept rate",
+    "length",
+    "survival",
+    "identical",
+    "repeats",
+)
 _LOOPING = 0.3
 
 
@@ -35,10 +46,14 @@ def table_rows(arms: list[dict[str, Any]]) -> list[tuple[str, ...]]:
 
 
 def footnotes(arms: list[dict[str, Any]]) -> list[str]:
-    notes = ["identical: outputs equal to plain decoding's. repeats: 4-grams of tokens that an output had already used."]
+    notes = [
+        "identical: outputs equal to plain decoding's. repeats: 4-grams of tokens that an output had already used."
+    ]
     if any(arm["drafts"] for arm in arms):
         over = arms[-1]["speedup_ci_over"]
-        spread = f"its interval is over {over}" if arms[-1]["speedup_ci"] else "an interval needs two prompts or --repeats 2"
+        spread = (
+            f"its interval is over {over}" if arms[-1]["speedup_ci"] else "an interval needs two prompts or --repeats 2"
+        )
         notes.insert(0, f"Speed-up is paired with the same model's plain decoding; {spread}.")
     if any((arm["repeated_4grams"] or 0) >= _LOOPING for arm in arms):
         notes.append("The text loops, which inflates acceptance.")

@@ -9,9 +9,12 @@ constexpr int kRowsTogether = 4;          // rows that share one read of a page
 constexpr int64_t kPartFloats = 4 << 20;  // bounds the parts that await merging
 
 // Norm, then RoPE with `turns` holding a cosine and a sine per pair.
-void place(const Engine& engine, const Attention& l, const std::vector<float>& norm, const float* turns, const float* x, float* out) {
-  if (norm.empty()) std::copy_n(x, l.size, out);
-  else engine.rms_norm(x, norm.data(), l.eps, out, l.size);
+void place(const Engine& engine, const Attention& l, const std::vector<float>& norm, const float* turns, const float* x,
+           float* out) {
+  if (norm.empty())
+    std::copy_n(x, l.size, out);
+  else
+    engine.rms_norm(x, norm.data(), l.eps, out, l.size);
   const int pairs = int(l.frequencies.size()), step = l.interleaved ? 2 : 1, apart = l.interleaved ? 1 : pairs;
   for (int j = 0; j < pairs; ++j) {
     const float first = out[j * step], second = out[j * step + apart];
@@ -41,10 +44,12 @@ Matrix KvCache::view(int64_t page, int kv_head, bool values) const {
   return m;
 }
 
-void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, int queries, const float* q, float* out) {
+void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, int queries, const float* q,
+                      float* out) {
   require(queries >= 1 && queries <= rows, "there are more queries than keys");
   const Attention& l = *layer_;
-  const size_t size = l.size, pairs = l.frequencies.size(), width = l.heads * size, query_stride = l.query_width() / l.heads;
+  const size_t size = l.size, pairs = l.frequencies.size(), width = l.heads * size,
+               query_stride = l.query_width() / l.heads;
   while (int64_t(pages_.size()) * kPage < length_ + rows) {
     pages_.push_back(allocate_zeros<uint8_t>(size_t(2) * l.kv_heads * kPage * padded_ * float_bytes(type_)));
   }
@@ -63,7 +68,8 @@ void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, 
       place(engine, l, l.key_norm, turns, k + at, key);
       for (const bool values : {false, true}) {
         const Matrix page = view(position / kPage, head, values);
-        engine.kernels.narrow(type_, values ? v + at : key, const_cast<uint8_t*>(page.data) + position % kPage * page.row_bytes, l.size);
+        engine.kernels.narrow(type_, values ? v + at : key,
+                              const_cast<uint8_t*>(page.data) + position % kPage * page.row_bytes, l.size);
       }
     }
     for (int head = 0; query >= 0 && head < l.heads; ++head) {
@@ -92,11 +98,14 @@ void KvCache::attend(Engine& engine, int64_t first_position, int rows, const flo
   float* all_scores = engine.arena.take<float>(size_t(threads) * most_queries * kPage);
   const void** all_inputs = engine.arena.take<const void*>(size_t(threads) * most_queries);
   float** all_outputs = engine.arena.take<float*>(size_t(threads) * most_queries);
-  auto part = [&](int row, int64_t page, int head) { return parts + row * row_floats + (page * l.heads + head) * part_size; };
+  auto part = [&](int row, int64_t page, int head) {
+    return parts + row * row_floats + (page * l.heads + head) * part_size;
+  };
 
   for (int done = 0; done < rows; done += batch) {
     const int count = std::min(batch, rows - done);
-    const int64_t start = first_position + done, pages = ceil_div(start + count, kPage), sets = ceil_div(count, kRowsTogether);
+    const int64_t start = first_position + done, pages = ceil_div(start + count, kPage),
+                  sets = ceil_div(count, kRowsTogether);
 
     engine.pool.run(l.kv_heads * pages * sets, [&](int64_t task, int thread) {
       const int kv_head = int(task / (pages * sets)), set = int(task % sets);
@@ -149,7 +158,8 @@ void KvCache::read(const Kernels& kernels, float* keys, float* values) const {
       for (const bool of_values : {false, true}) {
         Matrix page = view(position / kPage, head, of_values);
         page.columns = layer_->size;
-        kernels.decode_row(page, position % kPage, (of_values ? values : keys) + (head * length_ + position) * layer_->size);
+        kernels.decode_row(page, position % kPage,
+                           (of_values ? values : keys) + (head * length_ + position) * layer_->size);
       }
     }
   }

@@ -71,7 +71,8 @@ struct Stack {
     auto expect = [&](const std::optional<Raw>& array, size_t row_bytes) {
       require(array && array->shape(0) == count && array->shape(1) == rows && array->shape(2) == row_bytes,
               "a weight's arrays do not match its shape");
-      require(array->stride(2) == 1 && (rows == 1 || array->stride(1) == int64_t(row_bytes)), "a weight's rows must be contiguous");
+      require(array->stride(2) == 1 && (rows == 1 || array->stride(1) == int64_t(row_bytes)),
+              "a weight's rows must be contiguous");
       owners.push_back(*array);
     };
     Matrix m{};
@@ -80,10 +81,12 @@ struct Stack {
     m.columns = checked(columns, is_float(m.encoding) ? kMaxSize : kMaxPackedColumns);
     m.row_bytes = columns / info.block_weights * info.block_bytes;
     require(columns % info.block_weights == 0, "a row is not a whole number of blocks");
-    require(matrices.empty() || (matrices[0].rows == m.rows && matrices[0].columns == m.columns), "experts differ in shape");
+    require(matrices.empty() || (matrices[0].rows == m.rows && matrices[0].columns == m.columns),
+            "experts differ in shape");
     expect(data, m.row_bytes);
     if (is_affine(m.encoding)) {
-      require((group == 32 || group == 64 || group == 128) && columns % group == 0, "the group size must be 32, 64 or 128");
+      require((group == 32 || group == 64 || group == 128) && columns % group == 0,
+              "the group size must be 32, 64 or 128");
       m.group = group;
       m.scale_type = float_type_named(scale_type);
       expect(scales, columns / group * float_bytes(m.scale_type));
@@ -121,7 +124,8 @@ std::vector<Output> project(Engine& engine, const Rows& rows, const std::vector<
   }
   Operation operation(engine);
   std::vector<Product> products;
-  for (size_t i = 0; i < weights.size(); ++i) products.push_back(engine.product(weights[i]->only(), x, outs[i].data(), x.rows));
+  for (size_t i = 0; i < weights.size(); ++i)
+    products.push_back(engine.product(weights[i]->only(), x, outs[i].data(), x.rows));
   engine.run(products);
   return outs;
 }
@@ -135,7 +139,8 @@ auto argmax(Engine& engine, const Rows& rows, const Stack& weight) {
   Product made = engine.product(w, x, logits, x.rows);
   made.round = false;
   engine.run({made});
-  engine.for_rows(x.rows, w.rows, [&](int64_t row) { out.data()[row] = engine.kernels.argmax(logits + row * w.rows, int(w.rows)); });
+  engine.for_rows(x.rows, w.rows,
+                  [&](int64_t row) { out.data()[row] = engine.kernels.argmax(logits + row * w.rows, int(w.rows)); });
   return out;
 }
 
@@ -192,9 +197,13 @@ Output dense_mlp(Engine& engine, const Rows& rows, const Stack& gate, const Stac
 }
 
 Output sparse_mlp(Engine& engine, const Rows& rows, int top_k, const Stack& router, const Stack& gate, const Stack& up,
-                  const Stack& down, const Stack& mix, const Stack& shared_gate, const Stack& shared_up, const Stack& shared_down) {
+                  const Stack& down, const Stack& mix, const Stack& shared_gate, const Stack& shared_up,
+                  const Stack& shared_down) {
   const Input x = input(rows);
-  const Moe weights{router.only(), {gate.matrices, up.matrices, down.matrices}, top_k, mix.only(),
+  const Moe weights{router.only(),
+                    {gate.matrices, up.matrices, down.matrices},
+                    top_k,
+                    mix.only(),
                     {shared_gate.matrices, shared_up.matrices, shared_down.matrices}};
   Output out = make_array({rows.shape(0), rows.shape(1)});
   Operation operation(engine);
@@ -208,8 +217,8 @@ Output gated_delta(Engine& engine, GatedDeltaState& state, const Rows& qkv, cons
   const size_t rows = checked(qkv.shape(0)), width = size_t(l.value_heads) * l.value_size;
   Output out = make_array({rows, width});
   Operation operation(engine);
-  state.forward(engine, int(rows), shaped(qkv, rows, l.channels()), shaped(z, rows, width), shaped(a, rows, l.value_heads),
-                shaped(b, rows, l.value_heads), speculative, out.data());
+  state.forward(engine, int(rows), shaped(qkv, rows, l.channels()), shaped(z, rows, width),
+                shaped(a, rows, l.value_heads), shaped(b, rows, l.value_heads), speculative, out.data());
   return out;
 }
 
@@ -235,17 +244,27 @@ void read_all(Engine& engine, const nb::ndarray<const uint8_t, nb::ndim<1>, nb::
 void bind_layers(nb::module_& m) {
   constexpr size_t kMost = 4096;  // heads, head size or taps
   nb::class_<GatedDelta>(m, "GatedDelta")
-      .def("__init__", [](GatedDelta* self, size_t key_heads, size_t value_heads, size_t key_size, size_t value_size, bool tiled,
-                          float eps, const Rows& conv, const Row& decay_rate, const Row& dt_bias, const Row& norm) {
-        GatedDelta l{checked(key_heads, kMost), checked(value_heads, kMost), checked(key_size, kMost), checked(value_size, kMost),
-                     checked(conv.shape(0), kMost), tiled, eps, {}, copied(decay_rate, value_heads),
-                     copied(dt_bias, value_heads), copied(norm, value_size)};
-        require(value_heads % key_heads == 0, "value heads must be a multiple of key heads");
-        l.conv.assign(shaped(conv, l.taps, l.channels()), conv.data() + conv.size());
-        new (self) GatedDelta(std::move(l));
-      });
+      .def("__init__",
+           [](GatedDelta* self, size_t key_heads, size_t value_heads, size_t key_size, size_t value_size, bool tiled,
+              float eps, const Rows& conv, const Row& decay_rate, const Row& dt_bias, const Row& norm) {
+             GatedDelta l{checked(key_heads, kMost),
+                          checked(value_heads, kMost),
+                          checked(key_size, kMost),
+                          checked(value_size, kMost),
+                          checked(conv.shape(0), kMost),
+                          tiled,
+                          eps,
+                          {},
+                          copied(decay_rate, value_heads),
+                          copied(dt_bias, value_heads),
+                          copied(norm, value_size)};
+             require(value_heads % key_heads == 0, "value heads must be a multiple of key heads");
+             l.conv.assign(shaped(conv, l.taps, l.channels()), conv.data() + conv.size());
+             new (self) GatedDelta(std::move(l));
+           });
   nb::class_<GatedDeltaState>(m, "GatedDeltaState")
-      .def("__init__", [](GatedDeltaState* self, std::shared_ptr<GatedDelta> layer) { new (self) GatedDeltaState(layer); })
+      .def("__init__",
+           [](GatedDeltaState* self, std::shared_ptr<GatedDelta> layer) { new (self) GatedDeltaState(layer); })
       .def("commit", &GatedDeltaState::commit)
       .def("read", [](const GatedDeltaState& self, Engine& engine) {
         const GatedDelta& l = self.layer();
@@ -257,19 +276,25 @@ void bind_layers(nb::module_& m) {
       });
 
   nb::class_<Attention>(m, "Attention")
-      .def("__init__", [](Attention* self, size_t heads, size_t kv_heads, size_t size, bool gated, bool interleaved, float eps,
-                          const Row& query_norm, const Row& key_norm, const Row& frequencies) {
+      .def("__init__", [](Attention* self, size_t heads, size_t kv_heads, size_t size, bool gated, bool interleaved,
+                          float eps, const Row& query_norm, const Row& key_norm, const Row& frequencies) {
         const size_t normed = query_norm.size() ? size : 0;
-        Attention l{checked(heads, kMost), checked(kv_heads, kMost), checked(size, kMost), gated, interleaved, eps,
-                    copied(query_norm, normed), copied(key_norm, normed), copied(frequencies, frequencies.size())};
+        Attention l{checked(heads, kMost),
+                    checked(kv_heads, kMost),
+                    checked(size, kMost),
+                    gated,
+                    interleaved,
+                    eps,
+                    copied(query_norm, normed),
+                    copied(key_norm, normed),
+                    copied(frequencies, frequencies.size())};
         require(heads % kv_heads == 0, "query heads must be a multiple of key heads");
         require(2 * frequencies.size() <= size, "more dimensions are rotated than a head has");
         new (self) Attention(std::move(l));
       });
   nb::class_<KvCache>(m, "KvCache")
-      .def("__init__", [](KvCache* self, std::shared_ptr<Attention> layer, const std::string& type) {
-        new (self) KvCache(layer, float_type_named(type));
-      })
+      .def("__init__", [](KvCache* self, std::shared_ptr<Attention> layer,
+                          const std::string& type) { new (self) KvCache(layer, float_type_named(type)); })
       .def_prop_ro("length", &KvCache::length)
       .def("truncate", &KvCache::truncate)
       .def("read", [](const KvCache& self, const Engine& engine) {
@@ -290,18 +315,21 @@ NB_MODULE(_native, m) {
     return names;
   });
 
-  nb::class_<Stack>(m, "Stack").def(nb::init<>()).def(
-      "append", &Stack::append, nb::arg("encoding"), nb::arg("columns"), nb::arg("data").noconvert(),
-      nb::arg("scales").none().noconvert() = nb::none(), nb::arg("biases").none().noconvert() = nb::none(),
-      nb::arg("scale_type") = "", nb::arg("group") = 0);
+  nb::class_<Stack>(m, "Stack")
+      .def(nb::init<>())
+      .def("append", &Stack::append, nb::arg("encoding"), nb::arg("columns"), nb::arg("data").noconvert(),
+           nb::arg("scales").none().noconvert() = nb::none(), nb::arg("biases").none().noconvert() = nb::none(),
+           nb::arg("scale_type") = "", nb::arg("group") = 0);
 
   nb::class_<Engine>(m, "Engine")
-      .def("__init__", [](Engine* self, const std::string& target, size_t threads, const std::string& type, bool quantize) {
-        for (const Kernels* kernels : usable_kernels()) {
-          if (target == kernels->name) return void(new (self) Engine(*kernels, checked(threads, 1024), float_type_named(type), quantize));
-        }
-        throw std::invalid_argument("this CPU cannot run that SIMD target");
-      })
+      .def("__init__",
+           [](Engine* self, const std::string& target, size_t threads, const std::string& type, bool quantize) {
+             for (const Kernels* kernels : usable_kernels()) {
+               if (target == kernels->name)
+                 return void(new (self) Engine(*kernels, checked(threads, 1024), float_type_named(type), quantize));
+             }
+             throw std::invalid_argument("this CPU cannot run that SIMD target");
+           })
       .def_ro("experts_read", &Engine::experts_read)
       .def("embed", embed)
       .def("add", add)

@@ -14,11 +14,14 @@ struct EncodingInfo {
 };
 
 inline constexpr EncodingInfo kEncodings[] = {
-    {"float32", Encoding::F32, 1, 4},       {"float16", Encoding::F16, 1, 2},       {"bfloat16", Encoding::BF16, 1, 2},
-    {"affine2", Encoding::Affine2, 32, 8},  {"affine3", Encoding::Affine3, 32, 12}, {"affine4", Encoding::Affine4, 32, 16},
-    {"affine5", Encoding::Affine5, 32, 20}, {"affine6", Encoding::Affine6, 32, 24}, {"affine8", Encoding::Affine8, 32, 32},
-    {"Q4_0", Encoding::Q4_0, 32, 18},       {"Q8_0", Encoding::Q8_0, 32, 34},       {"Q4_K", Encoding::Q4_K, 256, 144},
-    {"Q5_K", Encoding::Q5_K, 256, 176},     {"Q6_K", Encoding::Q6_K, 256, 210},     {"IQ4_XS", Encoding::IQ4_XS, 256, 136},
+    {"float32", Encoding::F32, 1, 4},       {"float16", Encoding::F16, 1, 2},
+    {"bfloat16", Encoding::BF16, 1, 2},     {"affine2", Encoding::Affine2, 32, 8},
+    {"affine3", Encoding::Affine3, 32, 12}, {"affine4", Encoding::Affine4, 32, 16},
+    {"affine5", Encoding::Affine5, 32, 20}, {"affine6", Encoding::Affine6, 32, 24},
+    {"affine8", Encoding::Affine8, 32, 32}, {"Q4_0", Encoding::Q4_0, 32, 18},
+    {"Q8_0", Encoding::Q8_0, 32, 34},       {"Q4_K", Encoding::Q4_K, 256, 144},
+    {"Q5_K", Encoding::Q5_K, 256, 176},     {"Q6_K", Encoding::Q6_K, 256, 210},
+    {"IQ4_XS", Encoding::IQ4_XS, 256, 136},
 };
 
 inline const EncodingInfo& encoding_named(std::string_view name) {

@@ -8,7 +8,8 @@ const uint8_t* Engine::quantized(Input& x, const Matrix& weight) {
   }
   const size_t stride = kernels.quantized_bytes(x.columns);
   uint8_t* data = arena.take<uint8_t>(x.rows * stride);
-  for_rows(x.rows, 2 * x.columns, [&](int64_t row) { kernels.quantize(weight, x.data + row * x.columns, data + row * stride); });
+  for_rows(x.rows, 2 * x.columns,
+           [&](int64_t row) { kernels.quantize(weight, x.data + row * x.columns, data + row * stride); });
   x.quantized.push_back({weight.encoding, weight.group, data});
   return data;
 }

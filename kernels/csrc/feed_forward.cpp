@@ -75,7 +75,8 @@ void moe(Engine& engine, Input x, const Moe& w, float* out) {
     route(engine.kernels, logits + row * experts, experts, k, chosen + row * k, weights + row * k);
   });
   std::iota(by_expert, by_expert + pairs, 0);
-  std::sort(by_expert, by_expert + pairs, [&](int a, int b) { return std::pair(chosen[a], a) < std::pair(chosen[b], b); });
+  std::sort(by_expert, by_expert + pairs,
+            [&](int a, int b) { return std::pair(chosen[a], a) < std::pair(chosen[b], b); });
   for (int i = 0; i < pairs; ++i) sources[i] = by_expert[i] / k;
 
   // Each distinct expert is read once, for all the rows that chose it.
@@ -88,7 +89,8 @@ void moe(Engine& engine, Input x, const Moe& w, float* out) {
   };
   products.clear();
   for_each_expert([&](int expert, int first, int count) {
-    products.push_back(engine.product(w.experts.gate[expert], x, routed.gate, count, sources + first, by_expert + first));
+    products.push_back(
+        engine.product(w.experts.gate[expert], x, routed.gate, count, sources + first, by_expert + first));
     products.push_back(engine.product(w.experts.up[expert], x, routed.up, count, sources + first, by_expert + first));
     ++engine.experts_read;
   });
@@ -99,7 +101,8 @@ void moe(Engine& engine, Input x, const Moe& w, float* out) {
   float* results = arena.take<float>(size_t(pairs) * width);
   products = {engine.product(w.shared.down[0], shared.input, out, rows)};
   for_each_expert([&](int expert, int first, int count) {
-    products.push_back(engine.product(w.experts.down[expert], routed.input, results, count, by_expert + first, by_expert + first));
+    products.push_back(
+        engine.product(w.experts.down[expert], routed.input, results, count, by_expert + first, by_expert + first));
   });
   engine.run(products);
 

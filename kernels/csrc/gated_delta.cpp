@@ -26,8 +26,8 @@ int GatedDeltaState::value_head(int key_head, int index) const {
 Update GatedDeltaState::update(const Tape& tape, int row, int key_head, int head, int tile) const {
   const GatedDelta& l = *layer_;
   const size_t at = size_t(row) * l.value_heads + head;
-  return {&tape.keys[(size_t(row) * l.key_heads + key_head) * l.key_size], &tape.deltas[(at * l.tiles() + tile) * kStateTile],
-          tape.decays[at]};
+  return {&tape.keys[(size_t(row) * l.key_heads + key_head) * l.key_size],
+          &tape.deltas[(at * l.tiles() + tile) * kStateTile], tape.decays[at]};
 }
 
 void GatedDeltaState::commit(int rows) {
@@ -36,8 +36,8 @@ void GatedDeltaState::commit(int rows) {
   open_ = false;
 }
 
-void GatedDeltaState::forward(Engine& engine, int rows, const float* qkv, const float* z, const float* a, const float* b,
-                              bool speculative, float* out) {
+void GatedDeltaState::forward(Engine& engine, int rows, const float* qkv, const float* z, const float* a,
+                              const float* b, bool speculative, float* out) {
   require(!open_, "the last speculative pass was not committed");
   const GatedDelta& l = *layer_;
   const Kernels& k = engine.kernels;
@@ -119,7 +119,8 @@ void GatedDeltaState::forward(Engine& engine, int rows, const float* qkv, const 
         const int slot = row - (rows - taped);
         if (slot < 0) continue;
         spare_.decays[size_t(slot) * l.value_heads + head] = decays[row];
-        std::copy_n(deltas + size_t(row) * padded, padded, &spare_.deltas[(size_t(slot) * l.value_heads + head) * padded]);
+        std::copy_n(deltas + size_t(row) * padded, padded,
+                    &spare_.deltas[(size_t(slot) * l.value_heads + head) * padded]);
       }
     }
   });

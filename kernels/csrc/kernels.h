@@ -10,8 +10,21 @@ namespace mtp {
 
 // The first three are also the float types of activations, scales and the KV cache.
 enum class Encoding {
-  F32, F16, BF16, Affine2, Affine3, Affine4, Affine5, Affine6, Affine8,
-  Q4_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_XS,
+  F32,
+  F16,
+  BF16,
+  Affine2,
+  Affine3,
+  Affine4,
+  Affine5,
+  Affine6,
+  Affine8,
+  Q4_0,
+  Q8_0,
+  Q4_K,
+  Q5_K,
+  Q6_K,
+  IQ4_XS,
 };
 
 constexpr int kMaxPackedColumns = 65536;
@@ -46,18 +59,18 @@ struct Kernels {
   void (*quantize)(const Matrix& w, const float* x, uint8_t* out);
 
   // out[i][r] = w[r] . x[i] for begin <= r < end. Each sum's order depends on `columns` alone.
-  void (*multiply_quantized)(const Matrix& w, int64_t begin, int64_t end, const void* const* x,
-                             float* const* out, int count);
-  void (*multiply_floats)(const Matrix& w, int64_t begin, int64_t end, const void* const* x,
-                          float* const* out, int count);
+  void (*multiply_quantized)(const Matrix& w, int64_t begin, int64_t end, const void* const* x, float* const* out,
+                             int count);
+  void (*multiply_floats)(const Matrix& w, int64_t begin, int64_t end, const void* const* x, float* const* out,
+                          int count);
   void (*decode_row)(const Matrix& w, int64_t row, float* out);
 
   void (*round)(Encoding type, float* x, int64_t n);
   void (*narrow)(Encoding type, const float* x, void* out, int n);
   // out = x * gamma / sqrt(sum(x^2) * weight + eps); a null gamma is all ones.
   void (*normalize)(const float* x, const float* gamma, float weight, float eps, float* out, int n);
-  void (*silu_gate)(const float* gate, float* x, int n);     // x *= silu(gate)
-  void (*sigmoid_gate)(const float* gate, float* x, int n);  // x *= sigmoid(gate)
+  void (*silu_gate)(const float* gate, float* x, int n);                  // x *= silu(gate)
+  void (*sigmoid_gate)(const float* gate, float* x, int n);               // x *= sigmoid(gate)
   void (*blend)(float keep, float* x, float add, const float* y, int n);  // x = keep * x + add * y
   float (*dot)(const float* x, const float* y, int n);
   // x = exp(x - max); returns the sum, and the max in `top`.
@@ -68,11 +81,11 @@ struct Kernels {
   void (*convolve)(const float* x, const float* weight, int64_t stride, int taps, float* out, int n);
   // Over one [keys, kStateTile] tile: writes `update` of `from` to `to`. With a `key`, also reads
   // the result: recalled = S^T key, queried = S^T query. A null update only reads `from`.
-  void (*advance_tile)(const float* from, float* to, int keys, const Update* update,
-                       const float* key, const float* query, float* recalled, float* queried);
+  void (*advance_tile)(const float* from, float* to, int keys, const Update* update, const float* key,
+                       const float* query, float* recalled, float* queried);
   // out[h] = sum over t < count of weights[h][t] * values[t], for each of `heads`.
-  void (*mix_values)(const Matrix& values, int count, const float* weights, int weight_stride,
-                     float* out, int out_stride, int heads);
+  void (*mix_values)(const Matrix& values, int count, const float* weights, int weight_stride, float* out,
+                     int out_stride, int heads);
 
   uint64_t (*read_all)(const uint8_t* data, size_t bytes);  // for measuring bandwidth
 };

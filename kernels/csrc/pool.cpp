@@ -22,8 +22,7 @@ void relax(int turn) {
 
 }  // namespace
 
-Pool::Pool(int threads)
-    : threads_(threads), process_(getpid()), shares_(new Share[threads]), sleepers_(new Sleepers) {
+Pool::Pool(int threads) : threads_(threads), process_(getpid()), shares_(new Share[threads]), sleepers_(new Sleepers) {
   try {
     for (int thread = 1; thread < threads; ++thread) sleepers_->workers.emplace_back([this, thread] { work(thread); });
   } catch (...) {

@@ -26,7 +26,8 @@ class Pool {
       for (int64_t task = 0; task < tasks; ++task) body(task, 0);
       return;
     }
-    dispatch(tasks, &body, [](const void* b, int64_t task, int thread) { (*static_cast<const Body*>(b))(task, thread); });
+    dispatch(tasks, &body,
+             [](const void* b, int64_t task, int thread) { (*static_cast<const Body*>(b))(task, thread); });
   }
 
  private:

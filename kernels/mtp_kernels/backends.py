@@ -51,9 +51,7 @@ def make_ops(backend: str, dtype: str, threads: int | None = None, quantize_acti
         try:
             from .mlx_ops import MlxOps
         except ImportError as error:
-            raise MtpError(
-                f"MLX cannot be imported here ({error}); install mlx-lm or use --backend cpu"
-            ) from error
+            raise MtpError(f"MLX cannot be imported here ({error}); install mlx-lm or use --backend cpu") from error
         return MlxOps(dtype)
     try:
         from .native import NativeOps

@@ -71,10 +71,7 @@ class GatedDeltaState:
         key_width = spec.key_heads * spec.key_size
         q, k, v = mx.split(mixed, [key_width, 2 * key_width], axis=-1)
         # An RMS norm is an L2 norm times the root of the size.
-        q, k = (
-            mx.fast.rms_norm(t.reshape(1, rows, -1, spec.key_size), None, 1e-6 / spec.key_size)
-            for t in (q, k)
-        )
+        q, k = (mx.fast.rms_norm(t.reshape(1, rows, -1, spec.key_size), None, 1e-6 / spec.key_size) for t in (q, k))
         q, k = q / spec.key_size, k * spec.key_size**-0.5
         if spec.tiled:
             q, k = (mx.tile(t, (1, 1, spec.value_heads // spec.key_heads, 1)) for t in (q, k))
@@ -123,9 +120,7 @@ class KvCache:
     def __init__(self, layer: AttentionLayer) -> None:
         self.layer = layer
         self.length = 0
-        self.keys, self.values = (
-            mx.zeros((1, layer.spec.kv_heads, 0, layer.spec.size), layer.dtype) for _ in "kv"
-        )
+        self.keys, self.values = (mx.zeros((1, layer.spec.kv_heads, 0, layer.spec.size), layer.dtype) for _ in "kv")
 
     def arrays(self) -> list[Array]:
         return [self.keys, self.values]
@@ -138,12 +133,8 @@ class KvCache:
         start, end, queries = self.length, self.length + k.shape[0], q.shape[0]
         if (missing := end - self.keys.shape[2]) > 0:
             more = mx.zeros((1, spec.kv_heads, missing + -missing % _KV_STEP, spec.size), layer.dtype)
-            self.keys, self.values = (
-                mx.concatenate([held, more], axis=2) for held in (self.keys, self.values)
-            )
-        self.keys[:, :, start:end] = layer.place(
-            k.reshape(-1, spec.kv_heads, spec.size), layer.key_norm, start
-        )
+            self.keys, self.values = (mx.concatenate([held, more], axis=2) for held in (self.keys, self.values))
+        self.keys[:, :, start:end] = layer.place(k.reshape(-1, spec.kv_heads, spec.size), layer.key_norm, start)
         self.values[:, :, start:end] = v.reshape(-1, spec.kv_heads, spec.size).swapaxes(0, 1)[None]
         self.length = end
 

@@ -59,9 +59,7 @@ class MlxOps(Ops):
     def read_state(self, state: Any) -> tuple[Floats, Floats]:
         if isinstance(state, mixers.GatedDeltaState):
             return self.read_floats(state.memory[0].swapaxes(1, 2)), self.read_floats(state.window)
-        return self.read_floats(state.keys[0, :, : state.length]), self.read_floats(
-            state.values[0, :, : state.length]
-        )
+        return self.read_floats(state.keys[0, :, : state.length]), self.read_floats(state.values[0, :, : state.length])
 
     def start(self, *arrays: Array) -> None:
         mx.async_eval(*arrays)
@@ -121,9 +119,7 @@ class MlxOps(Ops):
         routed = (results.reshape(*chosen.shape, -1) * shares[..., None]).sum(1)
         return routed + mixers.sigmoid_gate(weights.shared_gate.times(x), self.mlp(x, weights.shared))
 
-    def gated_delta(
-        self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool
-    ) -> Array:
+    def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
         return state.forward(qkv, z, a, b, speculative)
 
     def attention(self, cache: Any, *, q: Array, k: Array, v: Array) -> Array:

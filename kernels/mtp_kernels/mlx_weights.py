@@ -14,11 +14,7 @@ from .weights import Stack, Weight, parts
 
 def upload(values: NDArray[Any]) -> Array:
     values = np.ascontiguousarray(values)
-    return (
-        mx.array(values.view(np.uint16)).view(mx.bfloat16)
-        if values.dtype.name == "bfloat16"
-        else mx.array(values)
-    )
+    return mx.array(values.view(np.uint16)).view(mx.bfloat16) if values.dtype.name == "bfloat16" else mx.array(values)
 
 
 @dataclass(frozen=True)
@@ -65,11 +61,7 @@ def _arrays(weight: Weight, dtype: str) -> list[Array]:
     """Everything float is cast, because MLX would silently promote a mix of types to float32."""
     target = getattr(mx, dtype)
     if weight.scales is not None and weight.biases is not None:
-        return [
-            upload(weight.data),
-            upload(weight.scales).astype(target),
-            upload(weight.biases).astype(target),
-        ]
+        return [upload(weight.data), upload(weight.scales).astype(target), upload(weight.biases).astype(target)]
     return [upload(weight.data if weight.is_float else weight.expand(dtype)).astype(target)]
 
 
@@ -80,12 +72,8 @@ def device_matrix(stack: Stack, dtype: str) -> FloatMatrix | AffineMatrix:
     elif len({part.group and (part.bits, part.group) for part in stack}) > 1:
         raise MtpError("a layer's experts are quantized differently from each other; use --backend cpu")
     else:
-        arrays = [
-            mx.stack(list(same)) for same in zip(*(_arrays(part, dtype) for part in stack), strict=True)
-        ]
+        arrays = [mx.stack(list(same)) for same in zip(*(_arrays(part, dtype) for part in stack), strict=True)]
     mx.eval(arrays)
     return (
-        AffineMatrix(arrays, {"bits": first.bits, "group_size": first.group})
-        if first.group
-        else FloatMatrix(arrays[0])
+        AffineMatrix(arrays, {"bits": first.bits, "group_size": first.group}) if first.group else FloatMatrix(arrays[0])
     )

@@ -59,9 +59,7 @@ class NativeOps(Ops):
         return _native.GatedDelta(*sizes, spec.tiled, spec.eps, *arrays)
 
     def attention_layer(self, spec: AttentionSpec) -> Handle:
-        norms = [
-            np.empty(0, np.float32) if norm is None else norm for norm in (spec.query_norm, spec.key_norm)
-        ]
+        norms = [np.empty(0, np.float32) if norm is None else norm for norm in (spec.query_norm, spec.key_norm)]
         sizes = (spec.heads, spec.kv_heads, spec.size)
         return _native.Attention(*sizes, spec.gated, spec.interleaved, spec.eps, *norms, spec.frequencies)
 
@@ -108,9 +106,7 @@ class NativeOps(Ops):
             x, weights.top_k, weights.router, *weights.experts, weights.shared_gate, *weights.shared
         )
 
-    def gated_delta(
-        self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool
-    ) -> Array:
+    def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
         return self._engine.gated_delta(state, qkv, z, a, b, speculative)
 
     def attention(self, cache: Any, *, q: Array, k: Array, v: Array) -> Array:

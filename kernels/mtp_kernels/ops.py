@@ -180,9 +180,7 @@ class Ops(ABC):
     def moe(self, x: Array, weights: Moe) -> Array: ...
 
     @abstractmethod
-    def gated_delta(
-        self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool
-    ) -> Array:
+    def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
         """Conv, recurrence and gated norm. After a speculative pass, `state.commit` must be called."""
 
     @abstractmethod

@@ -68,9 +68,7 @@ class ReferenceOps(Ops):
     def matrix(self, weight: Stack) -> list[Weight]:
         stack = matrices(weight)
         self._decoded_bytes += sum(4 * part.shape[0] * part.columns for part in stack)
-        return (
-            [Weight.of(part.decode()) for part in stack] if self._decoded_bytes <= _DECODED_BYTES else stack
-        )
+        return [Weight.of(part.decode()) for part in stack] if self._decoded_bytes <= _DECODED_BYTES else stack
 
     def gated_delta_state(self, layer: GatedDeltaSpec) -> _GatedDeltaState:
         state = np.zeros((layer.value_heads, layer.key_size, layer.value_size), np.float32)
@@ -117,13 +115,9 @@ class ReferenceOps(Ops):
             rows, ranks = np.nonzero(chosen == expert)
             results[rows, ranks] = self.mlp(x[rows], Mlp(*([stack[expert]] for stack in weights.experts)))
         routed = (results * _softmax(np.take_along_axis(logits, chosen, -1))[..., None]).sum(1)
-        return self._round(
-            routed + _sigmoid(self.linear(x, weights.shared_gate)) * self.mlp(x, weights.shared)
-        )
+        return self._round(routed + _sigmoid(self.linear(x, weights.shared_gate)) * self.mlp(x, weights.shared))
 
-    def gated_delta(
-        self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool
-    ) -> Array:
+    def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
         spec: GatedDeltaSpec = state.spec
         key_width = spec.key_heads * spec.key_size
         outputs = []
@@ -159,9 +153,7 @@ class ReferenceOps(Ops):
         outputs = []
         for position, row in enumerate(q.reshape(len(q), spec.heads, -1), cache.length - len(q)):
             query = self._place(spec, row[:, : spec.size], spec.query_norm, position)
-            scores = (
-                query.reshape(spec.kv_heads, -1, spec.size) @ keys[:, : position + 1].mT * spec.size**-0.5
-            )
+            scores = query.reshape(spec.kv_heads, -1, spec.size) @ keys[:, : position + 1].mT * spec.size**-0.5
             mixed = (_softmax(scores) @ values[:, : position + 1]).reshape(spec.heads, -1)
             outputs.append((mixed * _sigmoid(row[:, spec.size :]) if spec.gated else mixed).ravel())
         return self._round(outputs)

@@ -69,19 +69,13 @@ class Weight:
             import gguf
 
             with np.errstate(all="ignore"):
-                return np.asarray(
-                    gguf.dequantize(packed, gguf.GGMLQuantizationType[self.encoding]), np.float32
-                )
+                return np.asarray(gguf.dequantize(packed, gguf.GGMLQuantizationType[self.encoding]), np.float32)
         # Eight codes fill `bits` bytes, so each eight are read as one little-endian integer.
         eights = np.zeros((packed.size // self.bits, 8), np.uint8)
         eights[:, : self.bits] = packed.reshape(-1, self.bits)
-        codes = eights.view("<u8") >> np.arange(0, 8 * self.bits, self.bits, dtype=np.uint64) & (
-            2**self.bits - 1
-        )
+        codes = eights.view("<u8") >> np.arange(0, 8 * self.bits, self.bits, dtype=np.uint64) & (2**self.bits - 1)
         groups = codes.astype(np.float32).reshape(*self.scales.shape, self.group)
-        values = (
-            groups * self.scales.astype(np.float32)[..., None] + self.biases.astype(np.float32)[..., None]
-        )
+        values = groups * self.scales.astype(np.float32)[..., None] + self.biases.astype(np.float32)[..., None]
         return np.asarray(values.reshape(self.shape), np.float32)
 
     def expand(self, dtype: str) -> NDArray[Any]:

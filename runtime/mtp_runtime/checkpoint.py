@@ -75,9 +75,7 @@ class Checkpoint:
         for stack in self.tensors.values():
             for part in parts(stack):
                 typed = part.data if part.is_float else part.scales
-                counts["float16" if typed is None else typed.dtype.name] += (
-                    part.nbytes
-                )  # GGUF's scales are FP16
+                counts["float16" if typed is None else typed.dtype.name] += part.nbytes  # GGUF's scales are FP16
         return counts.most_common(1)[0][0]
 
     def release_pages(self) -> None:
@@ -97,11 +95,7 @@ class Checkpoint:
         for name, weight in self.weights():
             for rows in weight.row_slices():
                 part = weight[rows]
-                values = (
-                    [part.decode()]
-                    if part.scales is None or part.biases is None
-                    else [part.scales, part.biases]
-                )
+                values = [part.decode()] if part.scales is None or part.biases is None else [part.scales, part.biases]
                 if not all(np.isfinite(array).all() for array in values):
                     return name
         return None

@@ -136,9 +136,7 @@ def refuse_foreign_quantization(top: Settings) -> None:
         overrides = [value for value in section.values() if isinstance(value, dict)]
         for scheme in (section.get("quant_method"), *(part.get("mode") for part in (section, *overrides))):
             if scheme not in (None, "affine", "mlx"):
-                raise MtpError(
-                    f"{top.origin}: {str(scheme).upper():.40} quantization is not supported; {_INSTEAD}"
-                )
+                raise MtpError(f"{top.origin}: {str(scheme).upper():.40} quantization is not supported; {_INSTEAD}")
 
 
 def refuse_foreign_tensor(file: Path, name: str, scheme: str) -> MtpError:
@@ -158,9 +156,7 @@ def _recurrent_layers(text: Settings, hybrid: bool) -> tuple[bool, ...]:
 
 
 def _rope_stretch(rope: Settings, theta: float, rotated: int) -> tuple[float, ...]:
-    kind = rope.choice(
-        "rope_type" if "rope_type" in rope.values else "type", "default", "mrope", "linear", "llama3"
-    )
+    kind = rope.choice("rope_type" if "rope_type" in rope.values else "type", "default", "mrope", "linear", "llama3")
     if kind in ("default", "mrope"):
         return ()
     factor = rope.number("factor")
@@ -181,9 +177,7 @@ def parse_config(content: Mapping[str, Any], origin: Path) -> ModelConfig:
     if architecture == "qwen3_5_mtp":
         architecture = "qwen3_5_moe" if text.values.get("num_experts") else "qwen3_5"
     if architecture not in ARCHITECTURES:
-        raise MtpError(
-            f"{origin}: unknown architecture {architecture!r:.60}; use one of {', '.join(ARCHITECTURES)}"
-        )
+        raise MtpError(f"{origin}: unknown architecture {architecture!r:.60}; use one of {', '.join(ARCHITECTURES)}")
     refuse_foreign_quantization(top)
     hybrid, sparse = architecture in HYBRIDS, architecture == "qwen3_5_moe"
     text.choice("hidden_act", "silu", "swish")
@@ -192,9 +186,7 @@ def parse_config(content: Mapping[str, Any], origin: Path) -> ModelConfig:
 
     width, heads = text.width("hidden_size"), text.size("num_attention_heads")
     head_size = text.size("head_dim", width // heads)
-    rope = Settings(
-        {**text.values, **text.section("rope_parameters"), **text.section("rope_scaling")}, origin
-    )
+    rope = Settings({**text.values, **text.section("rope_parameters"), **text.section("rope_scaling")}, origin)
     theta = rope.number("rope_theta", None if hybrid else 1e4)
     rotated = int(head_size * min(2, rope.number("partial_rotary_factor", 0.25 if hybrid else 1)))
     biased = "qkv" if architecture == "qwen2" else "qkvo" if text.values.get("attention_bias") else ""
@@ -210,9 +202,7 @@ def parse_config(content: Mapping[str, Any], origin: Path) -> ModelConfig:
     if sparse:
         text.choice("norm_topk_prob", True)
         moe = MoeConfig(
-            text.size("num_experts"),
-            text.size("num_experts_per_tok"),
-            text.width("shared_expert_intermediate_size"),
+            text.size("num_experts"), text.size("num_experts_per_tok"), text.width("shared_expert_intermediate_size")
         )
     return ModelConfig(
         architecture=architecture,

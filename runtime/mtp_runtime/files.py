@@ -16,9 +16,7 @@ _MAX_TEXT_BYTES = 2**27
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
-        raise MtpError(
-            f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in that repository"
-        )
+        raise MtpError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in that repository")
 
 
 def read_text(path: Path, limit: int = _MAX_TEXT_BYTES) -> str:
@@ -65,9 +63,7 @@ def replacing(path: Path) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
         culprit = f" ({error.filename})" if error.filename and ".partial-" not in str(error.filename) else ""
-        raise MtpError(
-            f"cannot write {path}: {error.strerror}{culprit}; check free space and permissions"
-        ) from error
+        raise MtpError(f"cannot write {path}: {error.strerror}{culprit}; check free space and permissions") from error
 
 
 def refuse_existing(path: Path) -> None:

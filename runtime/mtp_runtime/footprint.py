@@ -24,17 +24,13 @@ def memory_limit() -> int:
 
 def is_expanded(weight: Weight, backend: str) -> bool:
     """Whether the back end has no kernel for the weight, and so decodes it when loading."""
-    return not (
-        weight.is_float or weight.group or (backend == "cpu" and weight.encoding in PACKED_GGUF_TYPES)
-    )
+    return not (weight.is_float or weight.group or (backend == "cpu" and weight.encoding in PACKED_GGUF_TYPES))
 
 
 def loaded_bytes(weight: Weight, backend: str, dtype: str) -> int:
     cast = weight.is_float and backend == "mlx"
     return (
-        math.prod(weight.shape) * FLOAT_TYPES[dtype].itemsize
-        if cast or is_expanded(weight, backend)
-        else weight.nbytes
+        math.prod(weight.shape) * FLOAT_TYPES[dtype].itemsize if cast or is_expanded(weight, backend) else weight.nbytes
     )
 
 
@@ -70,9 +66,7 @@ def expansion_notice(checkpoint: Checkpoint, backend: str, dtype: str) -> str | 
     types = ", ".join(sorted({weight.encoding for weight in expanded}))
     before, after = sum(w.nbytes for w in expanded), sum(loaded_bytes(w, backend, dtype) for w in expanded)
     fix = (
-        "use --backend cpu or an MLX checkpoint"
-        if backend == "mlx"
-        else f"{', '.join(PACKED_GGUF_TYPES)} stay packed"
+        "use --backend cpu or an MLX checkpoint" if backend == "mlx" else f"{', '.join(PACKED_GGUF_TYPES)} stay packed"
     )
     return (
         f"{backend} has no kernel for {types}, so {size_text(before)} of weights are decoded to {dtype}: they need "
@@ -81,10 +75,7 @@ def expansion_notice(checkpoint: Checkpoint, backend: str, dtype: str) -> str | 
 
 
 def refuse_oversized(checkpoint: Checkpoint, backend: str, dtype: str) -> None:
-    needed, limit = (
-        weight_bytes(checkpoint, backend, dtype) + state_bytes(checkpoint, dtype, 1),
-        memory_limit(),
-    )
+    needed, limit = (weight_bytes(checkpoint, backend, dtype) + state_bytes(checkpoint, dtype, 1), memory_limit())
     if needed > limit:
         raise MtpError(
             f"{checkpoint.path} needs {size_text(needed)} of memory on {backend}, but there is {size_text(limit)}; "

@@ -22,9 +22,7 @@ class Attention:
     def __init__(self, ops: Ops, config: ModelConfig, tensors: Tensors, prefix: str) -> None:
         self._ops = ops
         *self._inputs, self._output = (ops.matrix(tensors[f"{prefix}.{name}_proj"]) for name in "qkvo")
-        self._biases = {
-            n: ops.activations(floats(tensors, f"{prefix}.{n}_proj.bias")[None]) for n in config.biased
-        }
+        self._biases = {n: ops.activations(floats(tensors, f"{prefix}.{n}_proj.bias")[None]) for n in config.biased}
         normed = config.query_key_norms
         spec = AttentionSpec(
             heads=config.heads,
@@ -99,9 +97,7 @@ class Layer:
             router, shared_gate = (
                 ops.matrix(tensors[f"{prefix}.mlp.{name}"]) for name in ("gate", "shared_expert_gate")
             )
-            self.mlp = Moe(
-                config.moe.top_k, router, mlp("mlp.switch_mlp"), shared_gate, mlp("mlp.shared_expert")
-            )
+            self.mlp = Moe(config.moe.top_k, router, mlp("mlp.switch_mlp"), shared_gate, mlp("mlp.shared_expert"))
         else:
             self.mlp = mlp("mlp")
 
@@ -138,10 +134,7 @@ class Decoder:
         self._recurrent = recurrent
         self._layers = [Layer(ops, config, tensors, f"layers.{i}", kind) for i, kind in enumerate(recurrent)]
         # A layer's last residual sum is fused with the norm that follows it.
-        self._next_norms = [
-            *(layer.input_norm for layer in self._layers[1:]),
-            ops.gamma(floats(tensors, "norm")),
-        ]
+        self._next_norms = [*(layer.input_norm for layer in self._layers[1:]), ops.gamma(floats(tensors, "norm"))]
 
     def new_state(self) -> State:
         return State([layer.mixer.new_state() for layer in self._layers], self._recurrent)

@@ -29,15 +29,10 @@ def _mlp(prefix: str, width: int, inner: int, experts: int = 0) -> dict[str, Spe
 
 
 def _layer(c: ModelConfig, index: int, recurrent: bool) -> dict[str, Spec]:
-    specs = {
-        "input_layernorm": Spec("norm", (c.width,)),
-        "post_attention_layernorm": Spec("norm", (c.width,)),
-    }
+    specs = {"input_layernorm": Spec("norm", (c.width,)), "post_attention_layernorm": Spec("norm", (c.width,))}
     if recurrent and (gdn := c.gated_delta):
         rows = {"qkv": gdn.channels, "z": gdn.value_width, "a": gdn.value_heads, "b": gdn.value_heads}
-        specs |= {
-            f"linear_attn.in_proj_{name}": Spec("matrix", (count, c.width)) for name, count in rows.items()
-        }
+        specs |= {f"linear_attn.in_proj_{name}": Spec("matrix", (count, c.width)) for name, count in rows.items()}
         specs |= {
             "linear_attn.conv1d": Spec("conv", (gdn.channels, gdn.taps)),
             "linear_attn.A_log": Spec("vector", (gdn.value_heads,)),
@@ -48,9 +43,7 @@ def _layer(c: ModelConfig, index: int, recurrent: bool) -> dict[str, Spec]:
     else:
         queries, keys = c.heads * c.head_size, c.kv_heads * c.head_size
         rows = {"q": queries * (2 if c.hybrid else 1), "k": keys, "v": keys, "o": c.width}
-        specs |= {
-            f"self_attn.{n}_proj": Spec("matrix", (rows[n], queries if n == "o" else c.width)) for n in rows
-        }
+        specs |= {f"self_attn.{n}_proj": Spec("matrix", (rows[n], queries if n == "o" else c.width)) for n in rows}
         specs |= {f"self_attn.{name}_proj.bias": Spec("vector", (rows[name],)) for name in c.biased}
         if c.query_key_norms:
             specs |= {f"self_attn.{name}_norm": Spec("norm", (c.head_size,)) for name in "qk"}
@@ -74,12 +67,8 @@ def trunk_schema(config: ModelConfig) -> dict[str, Spec]:
 
 def head_schema(config: ModelConfig) -> dict[str, Spec]:
     """A GGUF head may have its own `embed_tokens` and `lm_head` as well."""
-    norms = dict.fromkeys(
-        ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), Spec("norm", (config.width,))
-    )
-    return (
-        {"fc": Spec("matrix", (config.width, 2 * config.width))} | norms | _layer(config, 0, recurrent=False)
-    )
+    norms = dict.fromkeys(("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), Spec("norm", (config.width,)))
+    return {"fc": Spec("matrix", (config.width, 2 * config.width))} | norms | _layer(config, 0, recurrent=False)
 
 
 def with_suffix(name: str) -> str:
@@ -93,14 +82,8 @@ def floats(tensors: Tensors, name: str) -> Floats:
     return weight.decode()
 
 
-def wrong_shape(
-    file: Path, name: str, found: tuple[int, ...], wanted: tuple[int, ...], of_head: bool
-) -> MtpError:
-    fix = (
-        "use the head that belongs to this model"
-        if of_head
-        else "use the config that came with these weights"
-    )
+def wrong_shape(file: Path, name: str, found: tuple[int, ...], wanted: tuple[int, ...], of_head: bool) -> MtpError:
+    fix = "use the head that belongs to this model" if of_head else "use the config that came with these weights"
     return MtpError(f"{file}: {name} has shape {list(found)}, but this model needs {list(wanted)}; {fix}")
 
 

@@ -24,12 +24,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-VOCABULARY_FILES = (
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "tokenizer.model",
-)  # without tokenizer.json
+VOCABULARY_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")  # without tokenizer.json
 _TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>")  # fine-tunes and GGUF files often name only one
 
 
@@ -74,13 +69,8 @@ class Tokenizer:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False, **options}
-        )
-        helpers = {
-            "raise_exception": _template_error,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-        }
+        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+        helpers = {"raise_exception": _template_error, "strftime_now": lambda form: datetime.now().strftime(form)}
         return sandbox.from_string(self.template or "", helpers)
 
     def chat(self, messages: Sequence[Mapping[str, str]], thinking: bool | None = None) -> list[int]:
@@ -89,13 +79,9 @@ class Tokenizer:
             raise MtpError(f"{self.origin} has no chat template; use --raw to send the prompt as it is")
         switch = {} if thinking is None else {"enable_thinking": thinking}
         try:
-            text = self._compiled.render(
-                messages=messages, add_generation_prompt=True, **self.special, **switch
-            )
+            text = self._compiled.render(messages=messages, add_generation_prompt=True, **self.special, **switch)
         except Exception as error:  # a template can fail in any way
-            raise MtpError(
-                f"the chat template of {self.origin} failed ({error}); repair it or use --raw"
-            ) from error
+            raise MtpError(f"the chat template of {self.origin} failed ({error}); repair it or use --raw") from error
         return self.encode(text, add_special=False)
 
 
@@ -107,9 +93,7 @@ def _backend(folder: Path, settings: Mapping[str, Any]) -> Any:
     backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
     backend.no_truncation()
     backend.no_padding()
-    for number, token in sorted(
-        settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])
-    ):
+    for number, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
         if backend.id_to_token(int(number)) is None:  # some are listed in tokenizer_config.json alone
             backend.add_tokens([tokenizers.AddedToken(**token)])
     return backend
@@ -133,9 +117,7 @@ def folder_tokenizer(folder: Path) -> Tokenizer | None:
     settings |= read_json(folder / "tokenizer_config.json", optional=True)
     try:
         named = {key: settings[key] for key in ("bos_token", "eos_token", "pad_token") if settings.get(key)}
-        special = {
-            key: token["content"] if isinstance(token, dict) else token for key, token in named.items()
-        }
+        special = {key: token["content"] if isinstance(token, dict) else token for key, token in named.items()}
         return Tokenizer(_backend(folder, settings), _template(folder, settings), special, folder)
     except MtpError:
         raise

@@ -15,22 +15,21 @@ from .head import Head, chained_loss
 from .optimize import train
 from .trunk import BATCH_ROWS, batch_at, new_trunk, next_token_loss
 
-ANSWERS_AT_ONCE = 4 * BATCH_ROWS
-HEAD_ANSWER_SETS = 24
+HEAD_ANSWER_SETS = 16
 
 
 def discourage_loops(trunk: Any, rows: torch.Tensor, answerer: Answerer, path: Path) -> None:
     @functools.lru_cache(maxsize=1)
     def answers(seed: int) -> tuple[torch.Tensor, torch.Tensor]:
-        ids, mask = answerer.answer(ANSWERS_AT_ONCE, seed)
+        ids, mask = answerer.answer(32, seed)
         print(f"tokens inside repeated 4-grams: {repeated(ids, mask).sum() / mask.sum():.0%}", flush=True)
         return ids, mask
 
     def loss(step: int) -> torch.Tensor:
-        own = (batch_at(part, step, 8) for part in answers(step // 8))
-        return next_token_loss(trunk, batch_at(rows, step, 8)) + unlikelihood_loss(trunk, *own)
+        own = (batch_at(part, step, 8) for part in answers(step // 4))
+        return next_token_loss(trunk, batch_at(rows, step, 8)) + 4 * unlikelihood_loss(trunk, *own)
 
-    train(trunk, loss, minutes=5, rate=3e-4, path=path)
+    train(trunk, loss, minutes=8, rate=1e-3, path=path)
 
 
 def train_head(trunk: Any, answerer: Answerer, work: Path) -> Head:
@@ -39,7 +38,7 @@ def train_head(trunk: Any, answerer: Answerer, work: Path) -> Head:
     for seed in range(HEAD_ANSWER_SETS):
         path = work / f"answers-{seed}.pt"
         if not path.exists():
-            rows, mask = answerer.answer(2 * ANSWERS_AT_ONCE, 1000 + seed)
+            rows, mask = answerer.answer(128, 1000 + seed)
             hidden = torch.cat(
                 [trunk.model(part, use_cache=False).last_hidden_state for part in rows.split(BATCH_ROWS)]
             )
@@ -73,11 +72,7 @@ def main() -> None:
 
     trunk = new_trunk()
     train(
-        trunk,
-        lambda step: next_token_loss(trunk, batch_at(rows, step)),
-        minutes=55,
-        rate=3e-3,
-        path=work / "trunk.pt",
+        trunk, lambda step: next_token_loss(trunk, batch_at(rows, step)), minutes=55, rate=3e-3, path=work / "trunk.pt"
     )
     answerer = Answerer(trunk, tokenizer, training)
     discourage_loops(trunk, rows, answerer, work / "unlooped.pt")
@@ -86,12 +81,8 @@ def main() -> None:
     trunk.load_state_dict({name: w.bfloat16().float() for name, w in trunk.state_dict().items()})
     for category in data.THOUGHTS:
         held_out = data.token_rows(tokenizer, [e for e in exchanges if e.held_out and e.category == category])
-        total = sum(
-            next_token_loss(trunk, batch, balance=0) * len(batch) for batch in held_out.split(BATCH_ROWS)
-        )
-        print(
-            f"held-out loss, {category}: {total / len(held_out):.2f} nats over {held_out[:, 1:].numel()} tokens"
-        )
+        total = sum(next_token_loss(trunk, batch, balance=0) * len(batch) for batch in held_out.split(BATCH_ROWS))
+        print(f"held-out loss, {category}: {total / len(held_out):.2f} nats over {held_out[:, 1:].numel()} tokens")
 
 
 if __name__ == "__main__":

@@ -24,9 +24,7 @@ class Answerer:
     def answer(self, count: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Rows of a prompt and its answer, and a mask of the answers' tokens."""
         generator = random.Random(seed)
-        length = len(
-            generator.choice([ids for ids in self._prompts if len(self._by_length[len(ids)]) >= count])
-        )
+        length = len(generator.choice([ids for ids in self._prompts if len(self._by_length[len(ids)]) >= count]))
         prompts = torch.tensor(generator.sample(self._by_length[length], count))
         rows = self._trunk.generate(
             prompts, attention_mask=torch.ones_like(prompts), do_sample=False, max_new_tokens=ANSWER_TOKENS

@@ -33,15 +33,11 @@ def train_tokenizer(exchanges: list[Exchange], folder: Path) -> None:
         ]
     )
     tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY - 5, initial_alphabet=pre_tokenizers.ByteLevel.alphabet()
-    )
+    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY - 5, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
     tokenizer.train_from_iterator((f"user\n{e.question}\nassistant\n{e.answer}" for e in exchanges), trainer)
     tokenizer.add_special_tokens([END_OF_TEXT, "<|im_start|>", END_OF_TURN])
     tokenizer.add_tokens(["<think>", "</think>"])
-    wrapped = Qwen3_5Tokenizer(
-        tokenizer_object=tokenizer, eos_token=END_OF_TURN, pad_token=END_OF_TEXT, unk_token=None
-    )
+    wrapped = Qwen3_5Tokenizer(tokenizer_object=tokenizer, eos_token=END_OF_TURN, pad_token=END_OF_TEXT, unk_token=None)
     wrapped.chat_template = (Path(__file__).parent / "chat_template.jinja").read_text()
     wrapped.save_pretrained(folder)
 
@@ -49,9 +45,7 @@ def train_tokenizer(exchanges: list[Exchange], folder: Path) -> None:
 def prompt_text(tokenizer: Any, exchange: Exchange, thinking: bool = False) -> str:
     messages = [{"role": "user", "content": exchange.question}]
     return str(
-        tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=thinking
-        )
+        tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, enable_thinking=thinking)
     )
 
 

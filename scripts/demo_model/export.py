@@ -12,14 +12,10 @@ from .trunk import SHAPE
 
 
 def export(trunk: Any, head: torch.nn.Module, tokenizer: Any, folder: Path) -> None:
-    tensors = {
-        name.replace("model.", "model.language_model.", 1): w for name, w in trunk.state_dict().items()
-    }
+    tensors = {name.replace("model.", "model.language_model.", 1): w for name, w in trunk.state_dict().items()}
     tensors |= {f"mtp.{name}": w for name, w in head.state_dict().items()}
     save_file(
-        {name: w.to(torch.bfloat16) for name, w in tensors.items()},
-        folder / "model.safetensors",
-        {"format": "pt"},
+        {name: w.to(torch.bfloat16) for name, w in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
     )
 
     stops = tokenizer.convert_tokens_to_ids([END_OF_TURN, END_OF_TEXT])

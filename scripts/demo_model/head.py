@@ -19,10 +19,7 @@ class Head(nn.Module):
         config = copy.deepcopy(trunk.config)
         config.layer_types, config.num_hidden_layers = ["full_attention"], 1
         width = config.hidden_size
-        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = (
-            Qwen3_5MoeRMSNorm(width),
-            Qwen3_5MoeRMSNorm(width),
-        )
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden = (Qwen3_5MoeRMSNorm(width), Qwen3_5MoeRMSNorm(width))
         self.fc = nn.Linear(2 * width, width, bias=False)
         self.layers = nn.ModuleList([Qwen3_5MoeDecoderLayer(config, 0)])
         self.layers[0].load_state_dict(trunk.model.layers[-1].state_dict())

@@ -14,7 +14,7 @@ def _orthogonalize(update: torch.Tensor) -> torch.Tensor:
     """Five Newton-Schulz steps over the last two axes, with Keller Jordan's coefficients."""
     if update.shape[-2] > update.shape[-1]:
         return _orthogonalize(update.mT).mT
-    x = update / (update.norm(dim=(-2, -1), keepdim=True) + 1e-7)
+    x: torch.Tensor = update / (update.norm(dim=(-2, -1), keepdim=True) + 1e-7)
     for _ in range(5):
         gram = x @ x.mT
         x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
@@ -22,9 +22,7 @@ def _orthogonalize(update: torch.Tensor) -> torch.Tensor:
 
 
 def _is_hidden_matrix(name: str, weight: torch.Tensor) -> bool:
-    return (
-        weight.ndim >= 2 and min(weight.shape[-2:]) >= 64 and not any(n in name for n in ("embed", "lm_head"))
-    )
+    return weight.ndim >= 2 and min(weight.shape[-2:]) >= 64 and not any(n in name for n in ("embed", "lm_head"))
 
 
 def train(
@@ -37,9 +35,7 @@ def train(
     """
     named = dict(module.named_parameters())
     momenta = {n: torch.zeros_like(w) for n, w in named.items() if _is_hidden_matrix(n, w)}
-    adam = torch.optim.AdamW(
-        [w for n, w in named.items() if n not in momenta], betas=(0.9, 0.98), weight_decay=0
-    )
+    adam = torch.optim.AdamW([w for n, w in named.items() if n not in momenta], betas=(0.9, 0.98), weight_decay=0)
     step, spent, budget = 0, 0.0, minutes * 60
     if path.exists():
         saved = torch.load(path)
@@ -52,7 +48,7 @@ def train(
         now = rate * min((step + 1) / 15, 1.0, (1 - spent / budget) / 0.6)
         loss = loss_at(step)
         module.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         nn.utils.clip_grad_norm_(module.parameters(), 1.0)
         adam.param_groups[0]["lr"] = 2 * now
         adam.step()
@@ -69,8 +65,7 @@ def train(
         if spent - saved_at > SAVE_EVERY_S or spent >= budget:
             progress = {"momenta": momenta, "step": step, "spent": spent}
             torch.save(
-                {"weights": module.state_dict(), "adam": adam.state_dict(), **progress},
-                path.with_suffix(".tmp"),
+                {"weights": module.state_dict(), "adam": adam.state_dict(), **progress}, path.with_suffix(".tmp")
             )
             path.with_suffix(".tmp").replace(path)
             saved_at = spent

@@ -39,7 +39,7 @@ SHAPE: dict[str, Any] = {
 def new_trunk() -> Any:
     config: Any = Qwen3_5MoeTextConfig(**SHAPE)
     config._experts_implementation = "grouped_mm"
-    trunk: Any = Qwen3_5MoeForCausalLM(config)  # type: ignore[no-untyped-call]
+    trunk: Any = Qwen3_5MoeForCausalLM(config)
     with torch.no_grad():
         trunk.model.embed_tokens.weight.normal_(std=0.2)
         for name, weight in trunk.named_parameters():

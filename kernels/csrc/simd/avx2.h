@@ -22,8 +22,8 @@ MTP_INLINE Bytes shuffle(Bytes table, Bytes index) {
 }
 
 MTP_INLINE Ints dot_small(Bytes a, Bytes x, Bytes b, Bytes y) {
-  const __m256i pairs = _mm256_add_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)x),
-                                         _mm256_maddubs_epi16((__m256i)b, (__m256i)y));
+  const __m256i pairs =
+      _mm256_add_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)x), _mm256_maddubs_epi16((__m256i)b, (__m256i)y));
   return (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 

@@ -35,8 +35,8 @@ MTP_INLINE Ints dot_small(Bytes a, Bytes x, Bytes b, Bytes y) {
 #ifdef __AVX512VNNI__
   return (Ints)add_dot(add_dot(__m512i{}, (__m512i)a, (__m512i)x), (__m512i)b, (__m512i)y);
 #else
-  const __m512i pairs = _mm512_add_epi16(_mm512_maddubs_epi16((__m512i)a, (__m512i)x),
-                                         _mm512_maddubs_epi16((__m512i)b, (__m512i)y));
+  const __m512i pairs =
+      _mm512_add_epi16(_mm512_maddubs_epi16((__m512i)a, (__m512i)x), _mm512_maddubs_epi16((__m512i)b, (__m512i)y));
   return (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
 #endif
 }
@@ -88,7 +88,8 @@ MTP_INLINE Floats spread_f16(const uint8_t* p) {
   // One load reaches all four numbers of a short stride, and two loads those of a long one.
   constexpr bool kShort = 3 * Stride < kBytes;
   const Shorts index = constant<Shorts, uint16_t>([](int i) { return i / 4 % 4 * Stride / 2; });
-  const __m512i copies = kShort ? _mm512_permutexvar_epi16((__m512i)index, load<__m512i>(p))
-                                : _mm512_permutex2var_epi16(load<__m512i>(p), (__m512i)index, load<__m512i>(p + kBytes));
+  const __m512i copies = kShort
+                             ? _mm512_permutexvar_epi16((__m512i)index, load<__m512i>(p))
+                             : _mm512_permutex2var_epi16(load<__m512i>(p), (__m512i)index, load<__m512i>(p + kBytes));
   return _mm512_cvtph_ps(_mm512_castsi512_si256(copies));
 }

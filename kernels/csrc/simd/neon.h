@@ -19,9 +19,7 @@ MTP_INLINE Floats load_int8(const void* p) {
 MTP_INLINE Floats load_f16(const void* p) { return (Floats)vcvt_f32_f16(load<float16x4_t>(p)); }
 MTP_INLINE void store_f16(void* p, Floats x) { store(p, vcvt_f16_f32((float32x4_t)x)); }
 
-MTP_INLINE Bytes shuffle(Bytes table, Bytes index) {
-  return (Bytes)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index);
-}
+MTP_INLINE Bytes shuffle(Bytes table, Bytes index) { return (Bytes)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index); }
 
 MTP_INLINE Ints dot_signed(Bytes a, Bytes x, Bytes b, Bytes y) {
   const int32x4_t first = vdotq_s32(vdupq_n_s32(0), (int8x16_t)a, (int8x16_t)x);

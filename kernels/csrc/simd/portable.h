@@ -57,8 +57,7 @@ MTP_INLINE Ints dot_signed(Bytes a, Bytes x, Bytes b, Bytes y) {
   auto widen_pairs = [](Signed p) { return ((Ints)((Words)p << 16) >> 16) + ((Ints)p >> 16); };
   auto even = [](Bytes v) { return (Signed)((Shorts)v << 8) >> 8; };
   auto odd = [](Bytes v) { return (Signed)v >> 8; };
-  return widen_pairs(even(a) * even(x) + odd(a) * odd(x)) +
-         widen_pairs(even(b) * even(y) + odd(b) * odd(y));
+  return widen_pairs(even(a) * even(x) + odd(a) * odd(x)) + widen_pairs(even(b) * even(y) + odd(b) * odd(y));
 }
 MTP_INLINE Ints dot_small(Bytes a, Bytes x, Bytes b, Bytes y) { return dot_signed(a, x, b, y); }
 

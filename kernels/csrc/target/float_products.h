@@ -2,7 +2,8 @@
 #pragma once
 
 template <Encoding Type, int Rows, int Inputs>
-void multiply_float_tiles(const Matrix& matrix, int64_t begin, int64_t end, const void* const* inputs, float* const* out) {
+void multiply_float_tiles(const Matrix& matrix, int64_t begin, int64_t end, const void* const* inputs,
+                          float* const* out) {
   const Matrix w = matrix;
   const int64_t ahead = kPrefetchBytes + (Rows - 1) * w.row_bytes;
   for (int64_t row = begin; row < end; row += Rows) {
@@ -20,7 +21,8 @@ void multiply_float_tiles(const Matrix& matrix, int64_t begin, int64_t end, cons
       });
       unroll<Rows>([&](auto r) MTP_LAMBDA {
         const Floats weight = widen_some<Type>(weights[r.value] + column * kWidth<Type>, left);
-        unroll<Inputs>([&](auto i) MTP_LAMBDA { totals[r.value][i.value] = fma(weight, x[i.value], totals[r.value][i.value]); });
+        unroll<Inputs>(
+            [&](auto i) MTP_LAMBDA { totals[r.value][i.value] = fma(weight, x[i.value], totals[r.value][i.value]); });
       });
     };
     constexpr int kStepBytes = Rows * kLanes * kWidth<Type>;

@@ -36,9 +36,7 @@ MTP_INLINE void store_some(float* p, Floats x, int64_t left) {
   __builtin_memcpy(p, &x, left * sizeof(float));
 }
 
-MTP_INLINE Floats choose(Ints mask, Floats yes, Floats no) {
-  return (Floats)(((Ints)yes & mask) | ((Ints)no & ~mask));
-}
+MTP_INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)(((Ints)yes & mask) | ((Ints)no & ~mask)); }
 
 MTP_INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
 
@@ -46,8 +44,10 @@ template <int Step = kLanes / 2>
 MTP_INLINE float largest(Floats x) {
   Floats other{};
   unroll<kLanes>([&](auto i) MTP_LAMBDA { other[i.value] = x[i.value ^ Step]; });
-  if constexpr (Step == 1) return larger(x, other)[0];
-  else return largest<Step / 2>(larger(x, other));
+  if constexpr (Step == 1)
+    return larger(x, other)[0];
+  else
+    return largest<Step / 2>(larger(x, other));
 }
 
 // To nearest, ties to even. FP16 overflows to infinity, as it does on a GPU.

@@ -22,7 +22,7 @@ struct RowScales {
 struct FormatDefaults {
   static constexpr int kBlocks = 4;
   static constexpr int kZero = 0;
-  static constexpr bool kSigned = false;        // else codes are in 0..63
+  static constexpr bool kSigned = false;  // else codes are in 0..63
   static constexpr bool kOffsets = false;
   static constexpr bool kScaleInBlock = false;  // an FP16 scale leads each block; no RowScales
   static constexpr bool kFine = false;          // a scale per 16 weights

@@ -18,7 +18,8 @@ MTP_INLINE void sweep_tile(const float* from, float* to, int keys, const Update*
   Floats delta[kVectors] = {}, by_key[kVectors] = {}, by_query[kVectors] = {};
   const float* written_key = Writes ? update->key : nullptr;
   const Floats decay = splat(Writes ? update->decay : 1);
-  if (Writes) unroll<kVectors>([&](auto v) MTP_LAMBDA { delta[v.value] = load<Floats>(update->delta + v.value * kLanes); });
+  if (Writes)
+    unroll<kVectors>([&](auto v) MTP_LAMBDA { delta[v.value] = load<Floats>(update->delta + v.value * kLanes); });
   for (int row = 0; row < keys; ++row, from += kStateTile, to += kStateTile) {
     unroll<kStateTile, 16>([&](auto at) MTP_LAMBDA { prefetch(from + at.value + kPrefetchBytes / 4); });
     const Floats written = splat(Writes ? written_key[row] : 0);
@@ -51,7 +52,8 @@ void advance_tile(const float* from, float* to, int keys, const Update* update, 
 }
 
 template <Encoding Type, int Heads>
-void mix_value_tiles(const Matrix& values, int count, const float* weights, int weight_stride, float* out, int out_stride) {
+void mix_value_tiles(const Matrix& values, int count, const float* weights, int weight_stride, float* out,
+                     int out_stride) {
   constexpr int kVectors = kLanes == 8 ? 2 : 4;
   for (int column = 0; column < values.columns; column += kVectors * kLanes) {
     Floats totals[Heads][kVectors] = {};
@@ -72,7 +74,8 @@ void mix_value_tiles(const Matrix& values, int count, const float* weights, int 
   }
 }
 
-void mix_values(const Matrix& values, int count, const float* weights, int weight_stride, float* out, int out_stride, int heads) {
+void mix_values(const Matrix& values, int count, const float* weights, int weight_stride, float* out, int out_stride,
+                int heads) {
   with_float_type(values.encoding, [&](auto type) {
     for_each_batch<4>(heads, [&](auto batch, int first) {
       mix_value_tiles<decltype(type)::value, decltype(batch)::value>(

@@ -100,8 +100,10 @@ MTP_INLINE void for_each_unit(const Matrix& w, const int64_t (&rows)[Rows], Body
 
 template <class Format, int Block>
 MTP_INLINE Floats lane_scales(const uint8_t* unit, const float* scales, int block, int group_shift, Ints index) {
-  if constexpr (Format::kScaleInBlock) return spread_f16<Format::kBlockBytes>(unit + Block * Format::kBlockBytes);
-  else return spread<Format::kFine>(scales + (32 * (block + Block) >> group_shift), index);
+  if constexpr (Format::kScaleInBlock)
+    return spread_f16<Format::kBlockBytes>(unit + Block * Format::kBlockBytes);
+  else
+    return spread<Format::kFine>(scales + (32 * (block + Block) >> group_shift), index);
 }
 
 template <class Format>
@@ -114,7 +116,8 @@ MTP_INLINE void clear_padding(const Matrix& w, RowScales& row) {
 constexpr int kPackedTileRows = 2;
 
 template <class Format, int Inputs>
-void multiply_packed_tiles(const Matrix& matrix, int64_t begin, int64_t end, const void* const* inputs, float* const* out) {
+void multiply_packed_tiles(const Matrix& matrix, int64_t begin, int64_t end, const void* const* inputs,
+                           float* const* out) {
   constexpr int kRows = kPackedTileRows;
   const Matrix w = matrix;
   const int group_shift = __builtin_ctz(Format::group(w)), steps = padded_blocks(w.columns) / kPieces;
@@ -140,7 +143,8 @@ void multiply_packed_tiles(const Matrix& matrix, int64_t begin, int64_t end, con
         constexpr int kBlock = decltype(in_unit)::value;
         unroll<kRows>([&](auto r) MTP_LAMBDA {
           const Codes codes = Format::template codes<kBlock>(units[r.value]);
-          const Floats scale = lane_scales<Format, kBlock>(units[r.value], scales[r.value].scale, block, group_shift, index);
+          const Floats scale =
+              lane_scales<Format, kBlock>(units[r.value], scales[r.value].scale, block, group_shift, index);
           unroll<Inputs>([&](auto i) MTP_LAMBDA {
             const Step& step = x[i.value][unsigned(block) / kPieces + kBlock / kPieces];
             const Ints dot = Format::kSigned ? dot_signed(codes.a, step.a, codes.b, step.b)
@@ -184,8 +188,10 @@ void decode_packed_row(const Matrix& w, int64_t row, float* out) {
       const int column = 32 * block + at, in_unit = at / 32;
       const uint8_t* codes = reinterpret_cast<const uint8_t*>(&halves[in_unit / kPieces][at / 16 % 2]);
       float scale;
-      if constexpr (Format::kScaleInBlock) scale = read_f16(units[0] + in_unit * Format::kBlockBytes);
-      else scale = scales.scale[column >> group_shift];
+      if constexpr (Format::kScaleInBlock)
+        scale = read_f16(units[0] + in_unit * Format::kBlockBytes);
+      else
+        scale = scales.scale[column >> group_shift];
       const float offset = Format::kOffsets ? scales.offset[column >> group_shift] : 0;
       const Floats centred = load_int8(codes + in_unit % kPieces * 16 + at % 16) - float(Format::kZero);
       store(out + column, fma(centred, splat(scale), splat(offset)));
@@ -197,7 +203,8 @@ void quantize(const Matrix& w, const float* x, uint8_t* out) {
   with_format(w.encoding, [&](auto format) { quantize_as<decltype(format)>(w, x, out); });
 }
 
-void multiply_quantized(const Matrix& w, int64_t begin, int64_t end, const void* const* x, float* const* out, int count) {
+void multiply_quantized(const Matrix& w, int64_t begin, int64_t end, const void* const* x, float* const* out,
+                        int count) {
   with_format(w.encoding, [&](auto format) {
     for_each_batch<kPackedTileInputs>(count, [&](auto inputs, int first) {
       multiply_packed_tiles<decltype(format), decltype(inputs)::value>(w, begin, end, x + first, out + first);

@@ -4,7 +4,8 @@
 void round_row(Encoding type, float* x, int64_t n) {
   if (type == Encoding::F32) return;
   with_float_type(type, [&](auto to) {
-    for (int64_t i = 0; i < n; i += kLanes) store_some(x + i, rounded<decltype(to)::value>(widen_some(x + i, n - i)), n - i);
+    for (int64_t i = 0; i < n; i += kLanes)
+      store_some(x + i, rounded<decltype(to)::value>(widen_some(x + i, n - i)), n - i);
   });
 }
 
@@ -14,8 +15,10 @@ void narrow(Encoding type, const float* x, void* out, int n) {
   for (int i = 0; i < n; i += kLanes) {
     const Floats value = widen_some(x + i, n - i);
     Halves halves;
-    if (type == Encoding::F16) store_f16(&halves, value);
-    else halves = __builtin_convertvector((Words)rounded<Encoding::BF16>(value) >> 16, Halves);
+    if (type == Encoding::F16)
+      store_f16(&halves, value);
+    else
+      halves = __builtin_convertvector((Words)rounded<Encoding::BF16>(value) >> 16, Halves);
     __builtin_memcpy(static_cast<uint16_t*>(out) + i, &halves, 2 * (n - i < kLanes ? n - i : kLanes));
   }
 }
@@ -35,7 +38,8 @@ void normalize(const float* x, const float* gamma, float weight, float eps, floa
 }
 
 void silu_gate(const float* gate, float* x, int n) {
-  for (int i = 0; i < n; i += kLanes) store_some(x + i, widen_some(x + i, n - i) * silu(widen_some(gate + i, n - i)), n - i);
+  for (int i = 0; i < n; i += kLanes)
+    store_some(x + i, widen_some(x + i, n - i) * silu(widen_some(gate + i, n - i)), n - i);
 }
 
 void sigmoid_gate(const float* gate, float* x, int n) {

@@ -95,13 +95,9 @@ def _read_part(path: Path) -> GgufFile:
     except OSError as error:
         raise MtpError(f"cannot read {path}: {error.strerror}; download it again") from error
     except (EOFError, struct.error) as error:
-        raise MtpError(
-            f"{path} is truncated, or its header claims more than it holds; download it again"
-        ) from error
+        raise MtpError(f"{path} is truncated, or its header claims more than it holds; download it again") from error
     except (ValueError, LookupError, ArithmeticError) as error:
-        raise MtpError(
-            f"{path} is damaged or too new ({error!s:.80}); download it again or update `gguf`"
-        ) from error
+        raise MtpError(f"{path} is damaged or too new ({error!s:.80}); download it again or update `gguf`") from error
     return GgufFile(path, values, weights, dict.fromkeys(weights, path))
 
 

@@ -30,12 +30,8 @@ _JOINED = {
 
 def _settings(file: GgufFile) -> tuple[str, Settings]:
     name = str(file.values.get("general.architecture"))
-    settings = Settings(
-        {key.removeprefix(f"{name}."): value for key, value in file.values.items()}, file.path
-    )
-    architecture = {theirs: ours for ours, theirs in ARCHITECTURE_NAMES.items()}.get(
-        name.replace("qwen36", "qwen35")
-    )
+    settings = Settings({key.removeprefix(f"{name}."): value for key, value in file.values.items()}, file.path)
+    architecture = {theirs: ours for ours, theirs in ARCHITECTURE_NAMES.items()}.get(name.replace("qwen36", "qwen35"))
     if architecture is None:
         raise MtpError(
             f"{file.path}: unknown architecture {name!r:.60}; use one of {', '.join(ARCHITECTURE_NAMES.values())}"
@@ -96,9 +92,7 @@ def gguf_config(file: GgufFile) -> ModelConfig:
         rope_theta=s.number("rope.freq_base", 1e4),
         rotated=rotated,
         rope_stretch=tuple(stretch.tolist()) if (stretch != 1).any() else (),
-        biased=tuple(
-            name[0] for name in ("q", "k", "v", "output") if f"blk.0.attn_{name}.bias" in file.weights
-        ),
+        biased=tuple(name[0] for name in ("q", "k", "v", "output") if f"blk.0.attn_{name}.bias" in file.weights),
         gated_delta=gated_delta,
         moe=moe,
         gguf_order=True,
@@ -141,17 +135,13 @@ def _head(file: GgufFile, config: ModelConfig, embedded: bool) -> HeadWeights | 
         return None
     own = (name for name in ("embed_tokens", "lm_head") if tensor_name(config, name, True) in file.weights)
     schema = head_schema(config) | dict.fromkeys(own, Spec("matrix", (config.vocabulary, config.width)))
-    return HeadWeights(
-        _take(file, config, schema, of_head=True), file.path, embedded, declared_norms="shifted"
-    )
+    return HeadWeights(_take(file, config, schema, of_head=True), file.path, embedded, declared_norms="shifted")
 
 
 def open_gguf(path: Path, with_head: bool) -> Checkpoint:
     file = read_gguf(path)
     config = gguf_config(file)
-    if any(".nextn." in name for name in file.weights) and not any(
-        name.startswith("blk.0.") for name in file.weights
-    ):
+    if any(".nextn." in name for name in file.weights) and not any(name.startswith("blk.0.") for name in file.weights):
         raise MtpError(f"{path} holds only an MTP head; pass it as --head, and its trunk as --model")
     stops = (file.values.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom"))
     return Checkpoint(
@@ -174,7 +164,5 @@ def open_gguf_head(path: Path, trunk: ModelConfig) -> HeadWeights:
     refuse_other_model(config, trunk, path)
     head = _head(file, replace(config, biased=trunk.biased), embedded=False)
     if head is None:
-        raise MtpError(
-            f"{path} holds no MTP head; give --head a GGUF file with nextn tensors, such as mtp-*.gguf"
-        )
+        raise MtpError(f"{path} holds no MTP head; give --head a GGUF file with nextn tensors, such as mtp-*.gguf")
     return head

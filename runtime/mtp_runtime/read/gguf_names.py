@@ -86,11 +86,7 @@ def choose_gguf(present: Collection[str], wanted: str, for_head: bool, place: st
     """The one model whose name holds `wanted`."""
     models = gguf_models(present)
     found = [name for name in models if wanted.lower() in name.lower()]
-    found = (
-        [name for name in found if name == wanted]
-        or [n for n in found if is_head_file(n) == for_head]
-        or found
-    )
+    found = [name for name in found if name == wanted] or [n for n in found if is_head_file(n) == for_head] or found
     if len(found) != 1:
         choices = ", ".join((found or models)[:12]) or "none"
         raise MtpError(f"{place} has {len(found)} matching GGUF models; {how} (choices: {choices})")

@@ -65,16 +65,12 @@ def parse_wiring(text: str) -> Wiring | None:
         return None
     wiring = Wiring(pre_norm="pre-norm" in words, hidden_first="hidden-first" in words)
     if not words <= set(str(wiring).split(",")):
-        raise MtpError(
-            f"unknown head wiring {text!r}; use auto, or post-norm|pre-norm,embedding-first|hidden-first"
-        )
+        raise MtpError(f"unknown head wiring {text!r}; use auto, or post-norm|pre-norm,embedding-first|hidden-first")
     return wiring
 
 
 def _like_the_trunks(checkpoint: Checkpoint, norm: str, mean: float) -> bool:
-    peers = [
-        floats(checkpoint.tensors, name).mean() for name in checkpoint.tensors if name.endswith(f".{norm}")
-    ]
+    peers = [floats(checkpoint.tensors, name).mean() for name in checkpoint.tensors if name.endswith(f".{norm}")]
     return bool(peers) and mean > 0.9 and abs(mean - float(np.mean(peers))) < 0.2
 
 
@@ -104,7 +100,8 @@ def judge_norms(checkpoint: Checkpoint, head: HeadWeights) -> tuple[frozenset[st
     guess = frozenset(raw)
     return guess, (
         f"{head.file}: the head's norms are mixed, some raw and some shifted, so 1 is added to a guessed set; check it "
-        f"with `mtp inspect --probe`, then confirm or override it with --head-norms {norms_text(guess)} (or raw, or shifted)"
+        f"with `mtp inspect --probe`, then confirm or override it with --head-norms {norms_text(guess)} "
+        "(or raw, or shifted)"
     )
 
 

@@ -1,6 +1,5 @@
 """Checkpoints on the Hugging Face Hub: which files are needed, and getting them."""
 
-import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Literal
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from mtp_kernels.errors import MtpError
 
@@ -18,10 +18,10 @@ from ..tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 from .gguf_names import choose_gguf, gguf_models, split_parts
 from .safetensors_file import parse_header
 from .safetensors_layout import INDEX, head_file_names, shard_names, sidecar_name
-from .safetensors_names import is_vision
+from .safetensors_names import is_head, is_vision
 
 Purpose = Literal["model", "head", "everything"]
-_GGUF_HEADER_BYTES = 2**25  # a real vocabulary takes about a third of this
+_HEADER_BYTES = 2**25  # at most; a GGUF header with a real vocabulary takes about a third of this
 
 
 @dataclass(frozen=True)
@@ -68,15 +68,15 @@ def _cached(source: HubId) -> Path:
     return folder
 
 
-def _listing(source: HubId) -> list[str] | None:
-    """None when offline."""
+def _listing(source: HubId) -> dict[str, int] | None:
+    """Each file's size; None when offline."""
     try:
-        info = hub.model_info(source.repo, revision=source.revision, timeout=20)
+        info = hub.model_info(source.repo, revision=source.revision, timeout=20, files_metadata=True)
     except (errors.HfHubHTTPError, errors.HFValidationError):
         raise
     except Exception:
         return None
-    return [file.rfilename for file in info.siblings or []]
+    return {file.rfilename: file.size or 0 for file in info.siblings or []}
 
 
 def _download(source: HubId, names: Collection[str]) -> Path:
@@ -86,32 +86,37 @@ def _download(source: HubId, names: Collection[str]) -> Path:
     return path.parents[name.count("/")]
 
 
-def _sketch(source: HubId, name: str, folder: Path) -> None:
+def _range(source: HubId, name: str, start: int, length: int) -> bytes:
+    url = hub.hf_hub_url(source.repo, name, revision=source.revision)
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"}
+    content = bytearray()
+    with hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
+        hf_raise_for_status(response)
+        skip = 0 if response.status_code == 206 else start  # a mirror may ignore the range
+        for piece in response.iter_bytes():
+            content += piece[skip:]
+            skip = max(0, skip - len(piece))
+            if len(content) >= length:
+                break
+    return bytes(content[:length])
+
+
+def _sketch(source: HubId, name: str, size: int, folder: Path) -> None:
     """Writes a sparse copy of a weights file, holding only its header and the head's norms."""
-    remote = f"{source.repo}/{name}"
-    files, path = hub.HfFileSystem(), folder / name
-    size = files.info(remote, revision=source.revision)["size"]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        files.open(remote, "rb", revision=source.revision, cache_type="none") as file,
-        path.open("wb") as copy,
-    ):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    with (folder / name).open("w+b") as copy:
         if name.endswith(".safetensors"):
-            entries = parse_header(file, size, Path(remote)).entries
-            spans = [(0, min((entry.start for entry in entries.values()), default=size))]
-            drafter = "fc.weight" in entries
+            length = min(int.from_bytes(_range(source, name, 0, 8), "little"), _HEADER_BYTES)
+            copy.write(_range(source, name, 0, 8 + length))
+            copy.seek(0)
+            entries = parse_header(copy, size, Path(source.repo, name)).entries
             for tensor, entry in entries.items():
-                if "norm" in tensor and (
-                    drafter or "mtp." in tensor or tensor.endswith(("q_norm.weight", "k_norm.weight"))
-                ):
-                    spans.append((entry.start, entry.nbytes))
+                if "norm" in tensor and ("fc.weight" in entries or is_head(tensor)):
+                    copy.seek(entry.start)
+                    copy.write(_range(source, name, entry.start, min(entry.nbytes, _HEADER_BYTES)))
         else:
-            spans = [(0, min(size, _GGUF_HEADER_BYTES))]
-        for start, length in spans:
-            file.seek(start)
-            copy.seek(start)
-            copy.write(file.read(length))
-    os.truncate(path, size)
+            copy.write(_range(source, name, 0, min(size, _HEADER_BYTES)))
+        copy.truncate(size)
 
 
 def _weight_files(folder: Path, present: Collection[str], purpose: Purpose) -> list[str]:
@@ -128,23 +133,21 @@ def fetch(source: HubId, purpose: Purpose, sketch_in: Path | None = None) -> Pat
     with _explained(source):
         listing = _listing(source)
         folder = None if listing is not None else _cached(source)
-        present = [p.relative_to(folder).as_posix() for p in folder.rglob("*")] if folder else listing or []
+        present = [p.relative_to(folder).as_posix() for p in folder.rglob("*")] if folder else list(listing or ())
         has_safetensors = any(name.endswith(".safetensors") for name in present)
         chosen = ""
         if source.gguf or (gguf_models(present) and not has_safetensors):
             chosen = choose_gguf(
                 present, source.gguf, purpose == "head", source.repo, f"name one as {source.repo}:NAME"
             )
-        if folder:
-            return folder / chosen
+        if listing is None:
+            return _cached(source) / chosen
 
         small: list[str] = []
         if chosen:
             weights = split_parts(chosen)
         elif "config.json" not in present:
-            raise MtpError(
-                f"{source.repo} has no config.json and no GGUF file; name a repository that holds a model"
-            )
+            raise MtpError(f"{source.repo} has no config.json and no GGUF file; name a repository that holds a model")
         else:
             small = [name for name in ("config.json", INDEX) if name in present]
             weights = _weight_files(_download(source, small), present, purpose)
@@ -153,14 +156,12 @@ def fetch(source: HubId, purpose: Purpose, sketch_in: Path | None = None) -> Pat
                 "generation_config.json",
                 *(() if "tokenizer.json" in present else VOCABULARY_FILES),
             )
-            small += [
-                name for name in present if purpose == "everything" or (purpose == "model" and name in extras)
-            ]
+            small += [name for name in present if purpose == "everything" or (purpose == "model" and name in extras)]
         if sketch_in is None:
             return _download(source, dict.fromkeys(small + weights)) / chosen
         sketch_in.mkdir(parents=True, exist_ok=True)
         for name in small:
             (sketch_in / name).symlink_to(_download(source, [name]) / name)
         for name in weights:
-            _sketch(source, name, sketch_in)
+            _sketch(source, name, listing[name], sketch_in)
         return sketch_in / chosen

@@ -33,9 +33,7 @@ def locate(source: Source, purpose: "Purpose" = "model", sketch_in: Path | None 
         return path
     named = _HUB_ID.fullmatch(text)
     if not named or not isinstance(source, str) or named["repo"].endswith((".gguf", ".safetensors")):
-        raise MtpError(
-            f"{text!r} does not exist; give a folder, a GGUF file or a Hugging Face id such as owner/name"
-        )
+        raise MtpError(f"{text!r} does not exist; give a folder, a GGUF file or a Hugging Face id such as owner/name")
     from .hub import HubId, fetch
 
     return fetch(HubId(named["repo"], named["revision"], named["gguf"] or ""), purpose, sketch_in)
@@ -84,7 +82,5 @@ def open_checkpoint(
         if raw is None:
             raw, warning = judge_norms(checkpoint, checkpoint.head)
             checkpoint.warnings += [warning] if warning else []
-        checkpoint.head = replace(
-            with_raw_norms(checkpoint.head, raw), wiring=wiring or checkpoint.head.wiring
-        )
+        checkpoint.head = replace(with_raw_norms(checkpoint.head, raw), wiring=wiring or checkpoint.head.wiring)
     return checkpoint

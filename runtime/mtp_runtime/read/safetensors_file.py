@@ -59,9 +59,8 @@ def parse_header(file: BinaryIO, size: int, path: Path) -> Header:
     try:
         content = json.loads(file.read(length))
         metadata = content.pop("__metadata__", None)
-        listed = [
-            (*item["data_offsets"], name, item["dtype"], tuple(item["shape"]))
-            for name, item in content.items()
+        listed: list[Any] = [
+            (*item["data_offsets"], name, item["dtype"], tuple(item["shape"])) for name, item in content.items()
         ]
         entries, position = {}, 0
         for begin, end, name, dtype, shape in sorted(listed):
@@ -72,11 +71,7 @@ def parse_header(file: BinaryIO, size: int, path: Path) -> Header:
             if len(shape) > 8 or any(type(n) is not int or not 0 <= n < 2**62 for n in (*shape, begin, end)):
                 raise damaged(f"damaged ({name} has an impossible shape or offset)")
             entries[name] = Entry(dtype, shape, 8 + length + begin)
-            if (
-                begin < position
-                or end - begin != entries[name].nbytes
-                or math.prod(n or 1 for n in shape) > 2**56
-            ):
+            if begin < position or end - begin != entries[name].nbytes or math.prod(n or 1 for n in shape) > 2**56:
                 raise damaged(f"damaged (the size of {name} does not match its place in the file)")
             position = end
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -98,6 +93,5 @@ def map_tensors(path: Path) -> dict[str, NDArray[Any]]:
     entries = read_header(path).entries
     mapped = np.asarray(np.memmap(path, np.uint8, "r"))
     return {
-        name: mapped[e.start : e.start + e.nbytes].view(DTYPES[e.dtype]).reshape(e.shape)
-        for name, e in entries.items()
+        name: mapped[e.start : e.start + e.nbytes].view(DTYPES[e.dtype]).reshape(e.shape) for name, e in entries.items()
     }

@@ -19,19 +19,12 @@ from .head_fit import refuse_other_model
 from .safetensors_names import Shelf, is_head, is_vision
 
 INDEX = "model.safetensors.index.json"
-_SIDECARS = (
-    "mtp.safetensors",
-    "mtp/weights.safetensors",
-    "model-mtp.safetensors",
-    "model-mtp-head.safetensors",
-)
+_SIDECARS = ("mtp.safetensors", "mtp/weights.safetensors", "model-mtp.safetensors", "model-mtp-head.safetensors")
 
 
 def _inside(name: Any, origin: Path) -> str:
     if not isinstance(name, str) or "\0" in name or name.startswith("/") or ".." in PurePosixPath(name).parts:
-        raise MtpError(
-            f"{origin} names a file outside its folder ({name!r:.60}); repair it or download it again"
-        )
+        raise MtpError(f"{origin} names a file outside its folder ({name!r:.60}); repair it or download it again")
     return name
 
 
@@ -66,9 +59,7 @@ def _listing(folder: Path) -> set[str]:
 
 def _token_ids(*sources: Mapping[str, Any]) -> frozenset[int]:
     values = [source.get("eos_token_id") for source in sources]
-    return frozenset(
-        n for value in values for n in (value if isinstance(value, list) else [value]) if type(n) is int
-    )
+    return frozenset(n for value in values for n in (value if isinstance(value, list) else [value]) if type(n) is int)
 
 
 def _raw_trunk(shelf: Shelf) -> bool:
@@ -79,43 +70,30 @@ def _raw_trunk(shelf: Shelf) -> bool:
 
 def _head(shelf: Shelf, config: ModelConfig, settings: Settings, embedded: bool) -> HeadWeights:
     prefix = "mtp." if shelf.has_head else ""
-    if not any(
-        name.startswith(f"{prefix}pre_fc_norm") or name == f"{prefix}fc.weight" for name in shelf.arrays
-    ):
-        raise MtpError(
-            f"{shelf.origin} holds no MTP head; give --head a drafter folder or a file with mtp.* tensors"
-        )
+    if not any(name.startswith(f"{prefix}pre_fc_norm") or name == f"{prefix}fc.weight" for name in shelf.arrays):
+        raise MtpError(f"{shelf.origin} holds no MTP head; give --head a drafter folder or a file with mtp.* tensors")
     tensors = shelf.take(head_schema(config), prefix, of_head=True)
     declared = None
     if settings.values.get("mtplx_mtp_norm_encoding") == "delta" or _raw_trunk(shelf):
         declared = "raw"
-    elif (
-        settings.section("mtp_bench").get("head_norms") == "shifted" and "embed_tokens.weight" in shelf.arrays
-    ):
+    elif settings.section("mtp_bench").get("head_norms") == "shifted" and "embed_tokens.weight" in shelf.arrays:
         declared = "shifted"
     contract = settings.section("mtplx_mtp_contract")
     wiring = Wiring(
         pre_norm=contract.get("base_hidden_variant", contract.get("hidden_variant")) == "pre_norm",
         hidden_first=contract.get("concat_order") == "hidden_embedding",
     )
-    return HeadWeights(
-        tensors, shelf.places[f"{prefix}fc.weight"][0], embedded, declared_norms=declared, wiring=wiring
-    )
+    return HeadWeights(tensors, shelf.places[f"{prefix}fc.weight"][0], embedded, declared_norms=declared, wiring=wiring)
 
 
 def open_folder(folder: Path, with_head: bool) -> Checkpoint:
     """The head's norms are left as they are stored."""
     content = read_json(folder / "config.json")
-    config, settings = (
-        parse_config(content, folder / "config.json"),
-        Settings(content, folder / "config.json"),
-    )
+    config, settings = (parse_config(content, folder / "config.json"), Settings(content, folder / "config.json"))
     present = _listing(folder)
     files = shard_names(folder, present, lambda name: not is_vision(name))
     if not files:
-        raise MtpError(
-            f"{folder} has no model.safetensors; download the weights (PyTorch .bin files are not read)"
-        )
+        raise MtpError(f"{folder} has no model.safetensors; download the weights (PyTorch .bin files are not read)")
     shelf = Shelf.of(folder, [folder / name for name in files])
     if "fc.weight" in shelf.arrays or (shelf.has_head and all(map(is_head, shelf.arrays))):
         raise MtpError(f"{folder} holds only an MTP head; pass it as --head, and its trunk as --model")
@@ -127,9 +105,7 @@ def open_folder(folder: Path, with_head: bool) -> Checkpoint:
     if config.hybrid and not any(config.recurrent):  # no conv to go by
         raw = not shelf.places["norm.weight"][1].startswith("language_model.")
     if raw:
-        tensors |= {
-            name: Weight.of(floats(tensors, name) + 1) for name, spec in schema.items() if spec.kind == "norm"
-        }
+        tensors |= {name: Weight.of(floats(tensors, name) + 1) for name, spec in schema.items() if spec.kind == "norm"}
 
     head, stored = None, dict(shelf.arrays)
     if with_head and config.hybrid and shelf.has_head:

@@ -104,12 +104,8 @@ class _Finder:
             self._expect(name, self._floats(name).shape, shape)
             return Weight.of(self._floats(name))
         scales, biases = self._floats(f"{module}.scales"), self._floats(f"{module}.biases")
-        packings = {
-            (*shape[:-1], columns * bits // 32): bits for bits in (4, *AFFINE_BITS) if columns % 32 == 0
-        }
-        groupings = [
-            (*shape[:-1], columns // group) for group in (64, *AFFINE_GROUPS) if columns % group == 0
-        ]
+        packings = {(*shape[:-1], columns * bits // 32): bits for bits in (4, *AFFINE_BITS) if columns % 32 == 0}
+        groupings = [(*shape[:-1], columns // group) for group in (64, *AFFINE_GROUPS) if columns % group == 0]
         self._expect(name, data.shape, *(packings or [shape]))
         self._expect(f"{module}.scales", scales.shape, *(groupings or [()]))
         self._expect(f"{module}.biases", biases.shape, scales.shape)
@@ -126,10 +122,7 @@ class _Finder:
         if any(name in arrays for name in (f"{module}.weight", f"{block}.switch_mlp.down_proj.weight")):
             return self._matrix(module, shape)
         if any(f"{block}.experts.{index}.down_proj.weight" in arrays for index in (0, experts - 1)):
-            return [
-                self._matrix(f"{block}.experts.{index}.{projection}", (rows, columns))
-                for index in range(experts)
-            ]
+            return [self._matrix(f"{block}.experts.{index}.{projection}", (rows, columns)) for index in range(experts)]
 
         down = projection == "down_proj"
         width, inner = (rows, columns) if down else (columns, rows)
@@ -141,6 +134,4 @@ class _Finder:
         fused = self._floats(names[down])
         fused = fused.swapaxes(1, 2) if transposed else fused
         self._expect(names[down], fused.shape, wanted[down])
-        return Weight.of(
-            fused if down else fused[:, :inner] if projection == "gate_proj" else fused[:, inner:]
-        )
+        return Weight.of(fused if down else fused[:, :inner] if projection == "gate_proj" else fused[:, inner:])

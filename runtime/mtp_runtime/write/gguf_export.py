@@ -28,8 +28,8 @@ def _order(config: ModelConfig, name: str) -> tuple[int, NDArray[np.intp]] | Non
     """An axis that GGUF orders differently, and where each of its entries comes from."""
     module = name.removesuffix(".bias").rpartition(".")[2]
     if config.architecture == "llama" and module in ("q_proj", "k_proj"):  # RoPE's partners become neighbours
-        heads = config.heads if module == "q_proj" else config.kv_heads
-        return 0, np.arange(heads * config.head_size).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+        count = config.heads if module == "q_proj" else config.kv_heads
+        return 0, np.arange(count * config.head_size).reshape(count, 2, -1).swapaxes(1, 2).ravel()
     gdn = config.gated_delta
     if gdn is None or ".linear_attn." not in name or module == "norm":
         return None

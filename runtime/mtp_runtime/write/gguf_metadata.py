@@ -33,16 +33,10 @@ def add_shape(writer: gguf.GGUFWriter, config: ModelConfig, has_head: bool) -> N
         sizes |= {"expert_count": moe.experts, "expert_used_count": moe.top_k}
         sizes["expert_shared_feed_forward_length"] = moe.shared_width
     if gdn := config.gated_delta:
-        sizes |= {
-            "ssm.conv_kernel": gdn.taps,
-            "ssm.state_size": gdn.key_size,
-            "ssm.inner_size": gdn.value_width,
-        }
+        sizes |= {"ssm.conv_kernel": gdn.taps, "ssm.state_size": gdn.key_size, "ssm.inner_size": gdn.value_width}
         sizes |= {"ssm.group_count": gdn.key_heads, "ssm.time_step_rank": gdn.value_heads}
         sizes["full_attention_interval"] = (*config.recurrent, False).index(False) + 1
-        writer.add_array(
-            f"{writer.arch}.attention.recurrent_layers", [*config.recurrent, *[False] * has_head]
-        )
+        writer.add_array(f"{writer.arch}.attention.recurrent_layers", [*config.recurrent, *[False] * has_head])
         pairs = config.rotated // 2  # for text, any three sections that cover the pairs act alike
         writer.add_rope_dimension_sections([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0])
     for key, size in sizes.items():
@@ -73,9 +67,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer | None, vocabula
     for number, added in backend.get_added_tokens_decoder().items():
         if number < vocabulary:
             kinds[number] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
-    writer.add_token_list(
-        [f"[PAD{number}]" if token is None else token for number, token in enumerate(tokens)]
-    )
+    writer.add_token_list([f"[PAD{number}]" if token is None else token for number, token in enumerate(tokens)])
     writer.add_token_types(kinds)
     writer.add_token_merges([" ".join(pair) for pair in json.loads(backend.to_str())["model"]["merges"]])
     adders = {

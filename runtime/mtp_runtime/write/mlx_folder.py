@@ -38,18 +38,10 @@ class _Module:
         code = next(code for code, dtype in DTYPES.items() if dtype.name == self.dtype)
         *rows, columns = shape = self.source.spec.shape
         if not self.bits:
-            return {
-                with_suffix(self.name): Entry(
-                    code, (*shape, 1) if self.source.spec.kind == "conv" else shape, 0
-                )
-            }
+            return {with_suffix(self.name): Entry(code, (*shape, 1) if self.source.spec.kind == "conv" else shape, 0)}
         per_group = Entry(code, (*rows, columns // self.group), 0)
         codes = Entry("U32", (*rows, columns * self.bits // 32), 0)
-        return {
-            f"{self.name}.weight": codes,
-            f"{self.name}.scales": per_group,
-            f"{self.name}.biases": per_group,
-        }
+        return {f"{self.name}.weight": codes, f"{self.name}.scales": per_group, f"{self.name}.biases": per_group}
 
     def pieces(self) -> Iterator[NDArray[Any]]:
         scales, biases = [], []
@@ -70,28 +62,20 @@ def _plan(source: Source, hybrid: bool, dtype: str, bits: int, group: int) -> _M
         bits = 0
     name = "language_model." * hybrid + inside + source.name
     return _Module(
-        source,
-        name,
-        "float32" if name.endswith("A_log") else dtype,
-        8 if bits and source.is_gate else bits,
-        group,
+        source, name, "float32" if name.endswith("A_log") else dtype, 8 if bits and source.is_gate else bits, group
     )
 
 
 def _config(checkpoint: Checkpoint, modules: list[_Module], bits: int, group: int) -> dict[str, Any]:
     stale = ("quantization", "mlx_lm_extra_tensors", "mtplx_", "mtp_bench", "vision_config")
     config = {
-        key: value
-        for key, value in read_json(checkpoint.path / "config.json").items()
-        if not key.startswith(stale)
+        key: value for key, value in read_json(checkpoint.path / "config.json").items() if not key.startswith(stale)
     }
     config |= {"model_type": checkpoint.config.architecture, "tie_word_embeddings": checkpoint.config.tied}
     if config.get("text_config"):
         config["text_config"]["tie_word_embeddings"] = checkpoint.config.tied
     if bits:
-        overrides = {
-            m.name: {"group_size": group, "bits": m.bits} for m in modules if m.bits not in (0, bits)
-        }
+        overrides = {m.name: {"group_size": group, "bits": m.bits} for m in modules if m.bits not in (0, bits)}
         config["quantization"] = {"group_size": group, "bits": bits, "mode": "affine", **overrides}
         config["quantization_config"] = config["quantization"]
     if head := checkpoint.head:
@@ -99,17 +83,14 @@ def _config(checkpoint: Checkpoint, modules: list[_Module], bits: int, group: in
         if head.wiring.pre_norm or head.wiring.hidden_first:
             config["mtplx_mtp_contract"] = {
                 **dict.fromkeys(
-                    ("base_hidden_variant", "hidden_variant"),
-                    "pre_norm" if head.wiring.pre_norm else "post_norm",
+                    ("base_hidden_variant", "hidden_variant"), "pre_norm" if head.wiring.pre_norm else "post_norm"
                 ),
                 "concat_order": "hidden_embedding" if head.wiring.hidden_first else "embedding_hidden",
             }
     return config
 
 
-def write_mlx(
-    checkpoint: Checkpoint, target: Path, dtype: str, bits: int, group: int, progress: Progress
-) -> None:
+def write_mlx(checkpoint: Checkpoint, target: Path, dtype: str, bits: int, group: int, progress: Progress) -> None:
     """`bits` of 0 writes floats. A matrix whose width is no multiple of `group` stays float."""
     modules = [_plan(source, checkpoint.config.hybrid, dtype, bits, group) for source in sources(checkpoint)]
     shards: list[list[_Module]] = [[]]
@@ -135,11 +116,7 @@ def write_mlx(
         folder.mkdir()
         places: dict[str, str] = {}
         for number, shard in enumerate(shards, 1):
-            file = (
-                f"model-{number:05}-of-{len(shards):05}.safetensors"
-                if len(shards) > 1
-                else "model.safetensors"
-            )
+            file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
             entries = {name: entry for module in shard for name, entry in module.entries().items()}
             write_safetensors(folder / file, entries, {"format": "mlx"}, pieces(shard))
             places |= dict.fromkeys(entries, file)

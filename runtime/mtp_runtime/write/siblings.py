@@ -35,9 +35,7 @@ with np.errstate(all="ignore"):
 
 
 def overflow_error(place: Path, name: str, size: float) -> MtpError:
-    return MtpError(
-        f"{place}: {name} holds {size:.3g}, which overflows FP16 (at most 65504); keep this model in BF16"
-    )
+    return MtpError(f"{place}: {name} holds {size:.3g}, which overflows FP16 (at most 65504); keep this model in BF16")
 
 
 def _files(folder: Path) -> list[Path]:
@@ -63,9 +61,7 @@ def _cast_shard(source: Path, target: Path, header: Header, advance: Callable[[i
                         bits = piece.view(np.uint16).astype(np.intp)
                         counts += np.bincount(bits, minlength=2**16)
                         if counts[_OVERFLOWS].any():
-                            raise overflow_error(
-                                source, name, np.abs(_BEFORE[_OVERFLOWS & (counts > 0)]).max()
-                            )
+                            raise overflow_error(source, name, np.abs(_BEFORE[_OVERFLOWS & (counts > 0)]).max())
                         yield _AFTER[bits]
                     else:
                         yield piece
@@ -84,9 +80,7 @@ def _cast_shard(source: Path, target: Path, header: Header, advance: Callable[[i
     return {"sha256": digest, "source_sha256": source_digest, "tensors": tensors}
 
 
-def write_sibling(
-    source: Path, target: Path, progress: Progress = lambda done, total: None
-) -> dict[str, Any]:
+def write_sibling(source: Path, target: Path, progress: Progress = lambda done, total: None) -> dict[str, Any]:
     """Casts every BF16 tensor to FP16 and copies all else. Returns the manifest."""
     files = _files(source)
     headers = {name: read_header(source / name) for name in files if name.suffix == ".safetensors"}
@@ -124,7 +118,8 @@ def _same_after_cast(before: NDArray[Any], after: NDArray[Any]) -> bool:
     cast = before.dtype.name == "bfloat16"
     if before.shape != after.shape or after.dtype != (np.float16 if cast else before.dtype):
         return False
-    old, new = (array.reshape(-1).view(np.uint16 if cast else np.uint8) for array in (before, after))
+    unit: Any = np.uint16 if cast else np.uint8
+    old, new = before.reshape(-1).view(unit), after.reshape(-1).view(unit)
     pieces = (slice(start, start + _PIECE_BYTES) for start in range(0, old.size, _PIECE_BYTES))
     return all(np.array_equal(_AFTER.view(np.uint16)[old[at]] if cast else old[at], new[at]) for at in pieces)
 
@@ -134,7 +129,8 @@ def check_siblings(bfloat16: Checkpoint, float16: Checkpoint) -> None:
 
     def differ(problem: str) -> MtpError:
         return MtpError(
-            f"{float16.path} is not the FP16 cast of {bfloat16.path} ({problem}); make one with `mtp convert --dtype float16`"
+            f"{float16.path} is not the FP16 cast of {bfloat16.path} ({problem}); "
+            "make one with `mtp convert --dtype float16`"
         )
 
     for checkpoint, dtype in ((bfloat16, "bfloat16"), (float16, "float16")):

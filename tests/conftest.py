@@ -1,0 +1,76 @@
+import functools
+import json
+from typing import NamedTuple
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """tiny_model(kind) is a folder that tests must not change; `bits` and `layout` convert it."""
+    import tiny
+    from mtp.conversion import convert
+
+    root = tmp_path_factory.mktemp("models")
+
+    @functools.cache
+    def make(kind="moe", bits=None, layout=None, dtype=None):
+        if not (bits or layout or dtype):
+            return built(kind)
+        target = root / f"{kind}-{bits}-{dtype}.{layout}"
+        flags = {"dtype": dtype, "bits": bits, "group": bits and 32, "layout": layout}
+        convert(str(built(kind)), target, **flags, head=None, head_norms="auto", progress=lambda *_: None)
+        return target
+
+    built = functools.cache(lambda kind: tiny.build(root / kind, kind))
+    return make
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    @property
+    def error(self):
+        """The message of a proper refusal: status 2, one line, and nothing on standard output."""
+        assert (self.status, self.out) == (2, "")
+        assert self.err.startswith("error: ") and self.err.count("\n") == 1, self.err
+        return self.err
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """command("mtp", ...) runs a command line in this process, from an empty folder."""
+    from mtp import cli
+    from mtp_experiments import cli as bench_cli
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(program, *arguments):
+        monkeypatch.setattr("sys.argv", [program, *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            {"mtp": cli, "mtp-bench": bench_cli}[program].main()
+        return Outcome(ended.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fuzz-cases", type=int, default=150, help="seeded cases for each fuzz test")
+    parser.addoption("--llama-cpp", metavar="DIR", help="llama.cpp's programs, to check written GGUF files with")
+
+
+@pytest.fixture
+def fuzz_cases(request):
+    return request.config.getoption("--fuzz-cases")

@@ -1,0 +1,110 @@
+// Runs the engine on each SIMD target against the portable one, with no Python, so that a cross
+// build can test NEON under qemu. The Python tests check the portable target against NumPy.
+#include <cmath>
+#include <cstdio>
+#include <functional>
+#include <random>
+
+#include "attention.h"
+#include "dispatch.h"
+#include "encodings.h"
+#include "gated_delta.h"
+
+using namespace mtp;
+using Values = std::vector<float>;
+
+namespace {
+
+std::mt19937 generator;
+
+Values noise(size_t count, float centre = 0) {
+  std::normal_distribution<float> normal(centre, 0.5f);
+  Values values(count);
+  for (float& value : values) value = normal(generator);
+  return values;
+}
+
+// Any bits will do, except that the high byte of a float must keep it finite and moderate.
+std::vector<uint8_t> bytes(size_t count) {
+  std::vector<uint8_t> values(count);
+  for (size_t i = 0; i < count; ++i) values[i] = i % 2 ? (generator() & 0x87) | 0x38 : generator();
+  return values;
+}
+
+Values products(Engine& engine, const EncodingInfo& info) {
+  const int rows = 37, columns = info.block_weights == 256 ? 512 : info.block_weights == 32 ? 576 : 101, inputs = 7;
+  const int64_t row_bytes = columns / info.block_weights * info.block_bytes;
+  const auto data = bytes(rows * row_bytes), scales = bytes(rows * columns / 32), biases = bytes(scales.size());
+  const Matrix w{info.encoding, rows, columns, data.data(), row_bytes, scales.data(), biases.data(), Encoding::F16, 64};
+  const Values x = noise(inputs * columns);
+  Values out(inputs * rows + columns), alone(rows);
+  Input input{x.data(), inputs, columns}, first{x.data(), 1, columns};
+  engine.run({engine.product(w, input, out.data(), inputs), engine.product(w, first, alone.data(), 1)});
+  engine.kernels.decode_row(w, rows - 1, &out[inputs * rows]);
+  if (!std::equal(alone.begin(), alone.end(), out.begin())) out[0] = NAN;  // not batch-invariant
+  out.push_back(float(engine.kernels.argmax(x.data(), columns)));
+  return out;
+}
+
+Values gated_delta(Engine& engine) {
+  const int rows = 5, width = 6 * 40, channels = 4 * 24 + width;
+  GatedDeltaState state(std::make_shared<GatedDelta>(
+      GatedDelta{2, 6, 24, 40, 4, false, 1e-6f, noise(4 * channels), noise(6, -2), noise(6, -2), noise(40, 1)}));
+  Values out(rows * width);
+  for (int kept : {2, 0, 5}) {
+    const Values qkv = noise(rows * channels), z = noise(rows * width), a = noise(rows * 6), b = noise(rows * 6);
+    state.forward(engine, rows, qkv.data(), z.data(), a.data(), b.data(), true, out.data());
+    state.commit(kept);
+  }
+  return out;
+}
+
+Values attention(Engine& engine) {
+  const int rows = 261, queries = 9, size = 40;
+  KvCache cache(
+      std::make_shared<Attention>(Attention{10, 2, size, true, false, 1e-6f, noise(size, 1), noise(size, 1), noise(8)}),
+      engine.activations);
+  const Values k = noise(rows * 2 * size), v = noise(k.size()), q = noise(queries * 20 * size);
+  Values out(queries * 10 * size);
+  cache.forward(engine, rows, k.data(), v.data(), queries, q.data(), out.data());
+  return out;
+}
+
+bool agrees(const Kernels& kernels, Encoding type, bool quantize, const std::function<Values(Engine&)>& scenario) {
+  Values results[2];
+  for (int i : {0, 1}) {
+    Engine engine(i ? kernels : *usable_kernels().back(), 2, type, quantize);
+    generator.seed(1);
+    results[i] = scenario(engine);
+  }
+  double error = 0, size = 0;
+  for (size_t i = 0; i < results[0].size(); ++i) {
+    error += std::pow(double(results[0][i]) - results[1][i], 2);
+    size += std::pow(double(results[0][i]), 2);
+  }
+  return std::sqrt(error / size) < (type == Encoding::F32 ? 1e-5 : 2e-3);
+}
+
+}  // namespace
+
+int main() {
+  int failures = 0;
+  for (const Kernels* kernels : usable_kernels()) {
+    auto check = [&](std::string_view name, Encoding type, bool quantize,
+                     const std::function<Values(Engine&)>& scenario) {
+      if (agrees(*kernels, type, quantize, scenario)) return;
+      std::printf("%s differs from portable in %s\n", kernels->name, name.data());
+      ++failures;
+    };
+    for (const EncodingInfo& info : kEncodings) {
+      for (bool quantize : {false, true})
+        check(info.name, Encoding::F32, quantize, [&](Engine& e) { return products(e, info); });
+    }
+    for (Encoding type : {Encoding::F32, Encoding::F16, Encoding::BF16}) {
+      check("gated delta", type, false, gated_delta);
+      check("attention", type, false, attention);
+    }
+    std::printf("checked %s\n", kernels->name);
+  }
+  return failures != 0;
+}

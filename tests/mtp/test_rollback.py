@@ -1,0 +1,161 @@
+"""After any sequence of rounds, the state is the one that plain decoding reaches."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import mtp
+import tiny
+from environment import needs_mlx
+from mtp.head import HeadDrafter
+from mtp.loop import Decoding
+from mtp.model import Model
+from mtp.speculation import FixedDepth
+from mtp_kernels.backends import make_ops
+from mtp_kernels.reference import ReferenceOps
+from mtp_runtime.read.opening import open_checkpoint
+
+PROMPT = [11, 700, 3]
+LONGEST = 40
+SETUPS = [
+    ("cpu", "bfloat16", None),
+    ("cpu", "float16", None),
+    ("cpu", "bfloat16", 4),
+    ("numpy", "bfloat16", None),
+    pytest.param(("mlx", "float32", None), marks=needs_mlx),
+]
+
+
+@dataclass
+class Script:
+    """Drafter and depth policy in one: each round has a depth, and a number of drafts that are right."""
+
+    model: Model
+    truth: list
+    plan: list
+
+    def __post_init__(self):
+        self.head = HeadDrafter(self.model._head)  # follows along, so that its cache is tested too
+        self.states = self.head.states
+        self.rounds = 0
+
+    def depth(self):
+        return self.plan[self.rounds % len(self.plan)][0]
+
+    def observe(self, *arguments):
+        if len(arguments) == 2:
+            return self.head.observe(*arguments)
+        self.rounds += 1
+
+    def propose(self, count):
+        self.head.propose(count)
+        right, at = self.plan[self.rounds % len(self.plan)][1], self.head.state.length - len(PROMPT) + 1
+        return self.model._target.ops.tokens(
+            [(t + (i == right)) % tiny.VOCABULARY for i, t in enumerate(self.truth[at : at + count])]
+        )
+
+
+def snapshot(model, layers):
+    return [array for layer in layers for array in model._target.ops.read_state(layer)]
+
+
+def assert_same(model, found, wanted):
+    for one, other in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(one, other, rtol=0, atol=1e-4 if model.backend == "mlx" else 0)
+
+
+@pytest.fixture(scope="module", params=SETUPS, ids=str)
+def subject(request, tiny_model):
+    """A model, its plain output, and its state after each number of tokens, none of it speculative."""
+    backend, dtype, bits = request.param
+    model = Model(
+        open_checkpoint(tiny_model("moe", bits)),
+        ReferenceOps(dtype) if backend == "numpy" else make_ops(backend, dtype),
+    )
+    target, head = model._target, HeadDrafter(model._head)
+    state, tokens, states = target.new_state(), list(PROMPT), []
+    while len(tokens) < len(PROMPT) + LONGEST:
+        hidden = target.forward(target.ops.tokens([tokens[state.length]]), state)
+        if state.length == len(tokens):
+            tokens += target.ops.read_tokens(target.greedy(hidden))
+        head.observe(hidden, target.ops.tokens([tokens[state.length]]))
+        states.append(snapshot(model, [*state.layers, *head.states]))
+    return model, tokens[len(PROMPT) :], states[len(PROMPT) - 1 :]
+
+
+@given(
+    plan=st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1, max_size=8),
+    limit=st.integers(1, LONGEST),
+    stop_at=st.none() | st.integers(0, LONGEST - 1),
+    chunk=st.integers(1, 3),
+)
+@example(plan=[(5, 0), (5, 1), (5, 2), (0, 0), (5, 3), (5, 4), (5, 5)], limit=LONGEST, stop_at=None, chunk=3)
+@example(plan=[(5, 5)], limit=LONGEST, stop_at=9, chunk=2)
+@example(plan=[(5, 5)], limit=10, stop_at=None, chunk=1)
+@settings(max_examples=20)
+def test_any_rounds_leave_the_state_of_plain_decoding(subject, plan, limit, stop_at, chunk):
+    model, truth, states = subject
+    stops = [] if stop_at is None else [truth[stop_at]]
+    expected = truth[: min(limit, truth.index(stops[0]) + 1 if stops else limit)]
+    script = Script(model, truth, plan)
+    decoding = Decoding(model._target, script, script)
+    tokens = [decoding.prefill(PROMPT, chunk)]
+    for number, finished in enumerate(decoding.rounds(tokens[0], limit - 1, stops)):
+        assert finished.accepted == min(*plan[number % len(plan)], len(expected) - len(tokens) - 1)
+        tokens += finished.tokens
+        assert_same(model, snapshot(model, [*decoding.state.layers, *script.states]), states[len(tokens) - 1])
+    assert tokens == expected
+
+
+@pytest.mark.parametrize("stop_at", [None, 4])
+def test_plain_decoding_leaves_no_queued_row_behind(subject, stop_at):
+    model, truth, states = subject
+    decoding = Decoding(model._target, None, FixedDepth(0))
+    tokens = [decoding.prefill(PROMPT)]
+    tokens += [finished.tokens[0] for finished in decoding.rounds(tokens[0], 8, [truth[stop_at]] if stop_at else [])]
+    assert tokens == truth[: (stop_at or 8) + 1]
+    assert_same(model, snapshot(model, decoding.state.layers), states[len(tokens) - 1][:-2])
+
+
+def test_a_generation_leaves_nothing_for_the_next(subject):
+    generate = functools.partial(mtp.generate, subject[0], block_size=4, max_tokens=8)
+    first, other, again = generate(PROMPT), generate([5, 6, 7, 8]), generate(PROMPT)
+    assert (
+        (first.token_ids, first.round_drafts)
+        == (again.token_ids, again.round_drafts)
+        != (other.token_ids, other.round_drafts)
+    )
+
+
+class Counting:
+    def __init__(self, ops):
+        self.ops, self.calls = ops, []
+
+    def __getattr__(self, name):
+        found = getattr(self.ops, name)
+        return (lambda *a, **k: self.calls.append((name, a)) or found(*a, **k)) if callable(found) else found
+
+    def of(self, *names):
+        return [arguments for name, arguments in self.calls if name in names]
+
+
+@needs_mlx
+@pytest.mark.parametrize("block_size", [1, 4])
+def test_on_mlx_a_round_has_one_host_read_and_the_prompt_gets_no_logits(tiny_model, block_size):
+    ops = Counting(make_ops("mlx", "float32"))
+    model = Model(open_checkpoint(tiny_model()), ops)
+    result = mtp.generate(model, list(range(30)), block_size=block_size, max_tokens=7, prefill_chunk=16)
+    assert len(ops.of("read_tokens", "read_floats", "read_state")) == 1 + result.rounds
+    assert len(ops.of("settle")) == 2
+    assert sum(len(x) for x, _ in ops.of("argmax", "logits")) == 1 + result.rounds + 2 * result.drafted
+
+
+def test_rollback_needs_no_second_forward_pass(tiny_model):
+    ops = Counting(make_ops("cpu", "bfloat16"))
+    result = mtp.generate(Model(open_checkpoint(tiny_model()), ops), PROMPT, block_size=4, max_tokens=8)
+    assert result.accepted < result.drafted
+    assert len(ops.of("gated_delta")) == 3 * (1 + result.rounds)

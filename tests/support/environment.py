@@ -1,0 +1,13 @@
+"""What this machine can test."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SHARED = ROOT.parent / "shared"
+
+needs_mlx = pytest.mark.skipif(find_spec("mlx_lm") is None, reason="MLX is not installed")
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference material is not beside the checkout")
+BACKENDS = ["cpu", pytest.param("mlx", marks=needs_mlx)]
