@@ -12,7 +12,7 @@ from typer import Argument, Option
 from mtp_kernels.errors import MtpError
 
 from . import terminal
-from .terminal import Backend, Dtype, Head, Json, Thinking, Threads, Version, note, print_json, print_table
+from .terminal import Backend, Dtype, Head, Json, Profile, Thinking, Threads, Version, note, print_json, print_table
 
 app = terminal.new_app()
 HeadNorms = Annotated[str, Option(help=terminal.HEAD_NORMS_HELP)]
@@ -43,13 +43,18 @@ def generate(
     threads: Threads = None,
     prefill_chunk: Annotated[int, Option(min=1, help="Prompt tokens per pass.")] = 512,
     quantize_activations: Annotated[bool, Option(help="On cpu, give packed weights 8-bit activations.")] = True,
+    cheap_drafts: Annotated[bool, Option(help=terminal.CHEAP_DRAFTS_HELP)] = True,
     head_norms: HeadNorms = "auto",
     head_wiring: HeadWiring = "auto",
+    profile: Profile = False,
     json: Json = False,
 ) -> None:
     """Stream the model's answer to one prompt."""
+    from mtp_kernels.bandwidth import read_bandwidth
+
     from .generation import Generation
     from .model import load
+    from .profile import profile_rows, profile_table, require_counters
 
     if (prompt is None) == (prompt_ids is None):
         raise MtpError("give one prompt: either --prompt TEXT or --prompt-ids 1,2,3")
@@ -64,6 +69,7 @@ def generate(
         dtype=dtype,
         threads=threads,
         quantize_activations=quantize_activations,
+        cheap_drafts=cheap_drafts,
         head_norms=head_norms,
         head_wiring=head_wiring,
     )
@@ -77,8 +83,10 @@ def generate(
         ignore_eos=ignore_eos,
         prefill_chunk=prefill_chunk,
     )
+    if profile:
+        require_counters(loaded._target.ops)
     if json:
-        print_json(asdict(generation.run()))
+        result = generation.run()
     else:
         for piece in generation.pieces() if loaded._checkpoint.tokenizer else (f"{t} " for t in generation.tokens()):
             print(terminal.printable(piece), end="", flush=True)
@@ -88,6 +96,15 @@ def generate(
         drafts = f", {result.accepted} of {result.drafted} accepted" if result.drafted else ""
         block = f"block {result.block_size} (drafts: {result.block_size - 1}{drafts})"
         note(f"{len(result.token_ids)} tokens{speed}; {block}; {result.dtype} on {result.backend} ({result.simd})")
+    report = asdict(result)
+    if profile:
+        bandwidth = read_bandwidth(threads)
+        report["bandwidth_gb_s"] = bandwidth / 1e9
+        report["profile"] = profile_rows(generation.costs, len(result.token_ids) - 1, bandwidth)
+    if json:
+        print_json(report)
+    elif profile:
+        print_table(profile_table(report["profile"], bandwidth), right_from=1, file=sys.stderr)
     generation.warn_if_implausible()
 
 
@@ -169,6 +186,39 @@ def convert(
             + (", head kept" if written["has_head"] else ", no head")
         )
     print(terminal.printable(f"wrote {target}: {detail.format(**written)}"))
+
+
+@app.command()
+def synth(
+    target: Annotated[Path, Argument(metavar="DST", help="A folder or GGUF file that does not exist yet.")],
+    config: Annotated[Path | None, Option(help="A Qwen3.5 config.json. Default: the 35B-A3B's shape.")] = None,
+    layers: Annotated[int | None, Option(min=1, max=1024, help="Default: the config's.")] = None,
+    experts: Annotated[int | None, Option(min=1, max=4096, help="Default: the config's.")] = None,
+    quant: Annotated[str | None, Option(help="bf16, fp16, q4_0, q4_k_m, affine4 or mixed2. Default: 4 bits.")] = None,
+    layout: Annotated[str | None, Option("--format", help="mlx or gguf. Default: gguf if DST ends so.")] = None,
+    acceptance: Annotated[float, Option(help="The acceptance rate to aim for, at two drafts.")] = 0.74,
+    seed: Annotated[int, Option(min=0, help="The same seed gives the same weights.")] = 0,
+    json: Json = False,
+) -> None:
+    """Write a synthetic stand-in that costs what a real model costs."""
+    from .synth.writing import write_stand_in
+
+    with terminal.progress_bar("writing") as progress:
+        written = write_stand_in(
+            target,
+            config_path=config,
+            layers=layers,
+            experts=experts,
+            seed=seed,
+            scheme=quant,
+            layout=layout,
+            acceptance=acceptance,
+            progress=progress,
+        )
+    if json:
+        return print_json(written)
+    size = f"{written['bytes'] / 1e9:.2f} GB"
+    print(terminal.printable(f"wrote {target}: a synthetic stand-in, {written['format']}, {written['quant']}, {size}"))
 
 
 @app.command()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
 from mtp_kernels.errors import MtpError, MtpWarning
+from mtp_kernels.ops import Cost
 from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.tokenizer import Tokenizer
 
@@ -16,6 +17,7 @@ from .acceptance import Acceptance
 from .head import HeadDrafter
 from .loop import PREFILL_CHUNK, Decoding, NonFiniteLogits
 from .model import Model, checked_ids, non_finite_error
+from .profile import phase_costs
 from .speculation import FixedDepth, Round
 
 MAX_BLOCK_SIZE = 16
@@ -50,6 +52,7 @@ class Result:
     backend: str
     simd: str
     dtype: str
+    synthetic: bool  # the model is a stand-in, from `mtp synth`
 
 
 def _count(name: str, value: Any, most: int | None = None) -> int:
@@ -108,6 +111,7 @@ class Generation:
         self._tokens: list[int] = []
         self._prefill_s = self._decode_s = 0.0
         self.rounds: list[Round] = []
+        self.costs: dict[str, Cost] = {}  # of decoding, by phase, where the back end counts them
 
     def tokens(self) -> Iterator[int]:
         """The clock stops while the caller holds a token."""
@@ -120,6 +124,7 @@ class Generation:
                 self._tokens = [decoding.prefill(self._prompt, self._chunk)]
                 self._prefill_s = time.perf_counter() - began
                 yield self._tokens[0]
+                before = target.ops.costs()
                 began = time.perf_counter()
                 for finished in decoding.rounds(self._tokens[0], self._limit - 1, self._stops):
                     self._decode_s += time.perf_counter() - began
@@ -127,6 +132,8 @@ class Generation:
                     self._tokens += finished.tokens
                     yield from finished.tokens
                     began = time.perf_counter()
+                rollback_s = sum(finished.rollback_s or 0 for finished in self.rounds)
+                self.costs = phase_costs(before, target.ops.costs(), rollback_s, self._decode_s)
         except NonFiniteLogits as error:
             raise non_finite_error(self._model, str(error)) from None
 
@@ -168,6 +175,7 @@ class Generation:
             backend=model.backend,
             simd=model.simd,
             dtype=model.dtype,
+            synthetic=model._checkpoint.synthetic,
         )
 
 

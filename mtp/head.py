@@ -9,11 +9,13 @@ from mtp_runtime.layers import Decoder, Hidden, State
 from mtp_runtime.schema import floats
 from mtp_runtime.target import Target
 
+_LARGE_VOCABULARY = 2**14  # below it, lm_head is too little of a draft to be worth approximating
+
 
 class Head:
     """Row i reads the hidden state at token i and the embedding of token i + 1, and predicts i + 2."""
 
-    def __init__(self, target: Target, weights: HeadWeights) -> None:
+    def __init__(self, target: Target, weights: HeadWeights, cheap: bool = False) -> None:
         self.ops = ops = target.ops
         tensors = weights.tensors
         self._wiring = weights.wiring
@@ -23,7 +25,14 @@ class Head:
         self._embedding_norm = ops.gamma(floats(tensors, "pre_fc_norm_embedding"))
         self._hidden_norm = ops.gamma(floats(tensors, "pre_fc_norm_hidden"))
         self._fc = ops.matrix(tensors["fc"])
-        self._decoder = Decoder(ops, target.config, tensors, recurrent=(False,))
+        self._decoder = Decoder(ops, target.config, tensors, recurrent=(False,), phase="drafting")
+        vocabulary = target.config.vocabulary
+        worthwhile = cheap and ops.dtype != "float32" and vocabulary >= _LARGE_VOCABULARY
+        self._cheap_argmax = ops.cheap_argmax(self._lm_head, vocabulary) if worthwhile else None
+
+    @property
+    def is_cheap(self) -> bool:
+        return self._cheap_argmax is not None
 
     def new_state(self) -> State:
         return self._decoder.new_state()
@@ -31,6 +40,7 @@ class Head:
     def forward(self, hidden: Hidden, following: Array, state: State, speculative: bool = False) -> Hidden:
         """Caches every row and returns the last."""
         ops = self.ops
+        ops.enter("drafting")
         halves = [
             ops.rms_norm(ops.embed(self._embedding, following), self._embedding_norm, self._eps),
             ops.rms_norm(hidden.residual if self._wiring.pre_norm else hidden.normed, self._hidden_norm, self._eps),
@@ -39,7 +49,10 @@ class Head:
         return self._decoder(ops.linear(joined, self._fc), state, speculative, last_only=True)
 
     def greedy(self, hidden: Hidden) -> Array:
-        return self.ops.argmax(hidden.normed, self._lm_head)
+        self.ops.enter("drafting")
+        return (
+            self._cheap_argmax(hidden.normed) if self._cheap_argmax else self.ops.argmax(hidden.normed, self._lm_head)
+        )
 
 
 class HeadDrafter:

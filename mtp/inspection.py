@@ -8,6 +8,8 @@ from mtp_runtime import footprint
 from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.read.head_fit import norms_text
 
+from .model import notices
+
 # The first marker that a tensor's name holds gives its group.
 _GROUPS = {
     "mtp.": "head",
@@ -35,7 +37,7 @@ def _precision(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
 
 
 def _warnings(checkpoint: Checkpoint, backend: str, dtype: str, needed: int, context: int) -> list[str]:
-    found = [*checkpoint.warnings, footprint.expansion_notice(checkpoint, backend, dtype)]
+    found = notices(checkpoint, backend, dtype)
     if checkpoint.declares_head and not checkpoint.head:
         found.append("the config declares an MTP head, but its tensors were dropped; give one with --head")
     if needed > (limit := footprint.memory_limit()):
@@ -51,7 +53,7 @@ def _warnings(checkpoint: Checkpoint, backend: str, dtype: str, needed: int, con
             found.append("there is no chat template, so prompts need --raw")
     except MtpError as error:
         found.append(str(error))
-    return [warning for warning in found if warning]
+    return found
 
 
 def describe(checkpoint: Checkpoint, backend: str, dtype: str, context: int) -> dict[str, Any]:
@@ -61,6 +63,7 @@ def describe(checkpoint: Checkpoint, backend: str, dtype: str, context: int) -> 
     return {
         "architecture": config.architecture,
         "format": checkpoint.format,
+        "synthetic": checkpoint.synthetic,
         "layers": len(config.recurrent),
         "gated_delta_layers": sum(config.recurrent),
         "experts": config.moe.experts if config.moe else 0,

@@ -11,7 +11,7 @@ from mtp_kernels.backends import choose_backend, make_ops
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_kernels.ops import Ops
 from mtp_kernels.weights import FLOAT_TYPES, Floats
-from mtp_runtime.checkpoint import Checkpoint
+from mtp_runtime.checkpoint import SYNTHETIC_NOTICE, Checkpoint
 from mtp_runtime.footprint import expansion_notice, refuse_oversized
 from mtp_runtime.read.opening import Source, open_checkpoint
 from mtp_runtime.target import Target
@@ -37,10 +37,10 @@ def parse_dtype(name: str) -> str:
 class Model:
     """A target and its head, on one back end. Make one with `mtp.load`."""
 
-    def __init__(self, checkpoint: Checkpoint, ops: Ops) -> None:
+    def __init__(self, checkpoint: Checkpoint, ops: Ops, cheap_drafts: bool = False) -> None:
         self._checkpoint = checkpoint
         self._target = Target(ops, checkpoint.config, checkpoint.tensors)
-        self._head = Head(self._target, checkpoint.head) if checkpoint.head else None
+        self._head = Head(self._target, checkpoint.head, cheap_drafts) if checkpoint.head else None
 
     def __repr__(self) -> str:
         return f"<mtp.Model {self._checkpoint.path}: {self.dtype} on {self.backend} ({self.simd})>"
@@ -99,18 +99,31 @@ def non_finite_error(model: Model, whose: str) -> MtpError:
     return MtpError(f"the {whose}'s logits are not finite: {cause}")
 
 
+def notices(checkpoint: Checkpoint, backend: str, dtype: str) -> list[str]:
+    """What a user should know before running the checkpoint."""
+    expansion = expansion_notice(checkpoint, backend, dtype)
+    return [SYNTHETIC_NOTICE] * checkpoint.synthetic + checkpoint.warnings + ([expansion] if expansion else [])
+
+
 def instantiate(
     checkpoint: Checkpoint,
     backend: str | None,
     dtype: str | None,
     threads: int | None,
     quantize_activations: bool = True,
+    cheap_drafts: bool = True,
 ) -> Model:
     backend, dtype = choose_backend(backend), parse_dtype(dtype or checkpoint.dtype)
     refuse_oversized(checkpoint, backend, dtype)
-    for notice in filter(None, (*checkpoint.warnings, expansion_notice(checkpoint, backend, dtype))):
+    for notice in notices(checkpoint, backend, dtype):
         warnings.warn(notice, MtpWarning, stacklevel=3)
-    return Model(checkpoint, make_ops(backend, dtype, threads, quantize_activations))
+    ops = make_ops(backend, dtype, threads, quantize_activations)
+    if backend == "cpu":
+        checkpoint.map_pages()
+    model = Model(checkpoint, ops, cheap_drafts)
+    if backend == "mlx":  # it holds its own copy
+        checkpoint.release_pages()
+    return model
 
 
 def load(
@@ -121,6 +134,7 @@ def load(
     dtype: str | None = None,
     threads: int | None = None,
     quantize_activations: bool = True,
+    cheap_drafts: bool = True,
     head_norms: str = "auto",
     head_wiring: str = "auto",
 ) -> Model:
@@ -132,8 +146,9 @@ def load(
         dtype: The type of activations and the KV cache. The default is the checkpoint's.
         threads: For `cpu`. The default is the physical cores that this process may use.
         quantize_activations: On `cpu`, whether packed weights meet 8-bit activations. Never in float32.
+        cheap_drafts: On `cpu`, whether drafts shortlist tokens with a one-bit `lm_head`. Never in float32.
         head_norms: `"raw"`, `"shifted"`, or the raw norms' names, to overrule the loader's verdict.
         head_wiring: Such as `"pre-norm,hidden-first"`, for a head that is not fed as Qwen's are.
     """
     checkpoint = open_checkpoint(resolve(model), None if head is None else resolve(head), head_norms, head_wiring)
-    return instantiate(checkpoint, backend, dtype, threads, quantize_activations)
+    return instantiate(checkpoint, backend, dtype, threads, quantize_activations, cheap_drafts)

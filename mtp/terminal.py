@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, TextIO
 
 import typer
 
@@ -24,6 +24,8 @@ Dtype = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. D
 Threads = Annotated[int | None, typer.Option(help="For cpu. Default: the physical cores.")]
 Thinking = Annotated[bool | None, typer.Option("--thinking/--no-thinking", help="Default: the chat template's.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+Profile = Annotated[bool, typer.Option("--profile", help="On cpu, show time and bytes by phase.")]
+CHEAP_DRAFTS_HELP = "On cpu, shortlist draft tokens with a one-bit lm_head. The output is the same."
 HEAD_NORMS_HELP = "Overrule which head norms lack their +1: raw, shifted, or a list such as q_norm,k_norm."
 HEAD_WIRING_HELP = "Overrule how the head is fed: pre-norm, hidden-first, or both."
 
@@ -56,14 +58,14 @@ def print_json(content: Any) -> None:
     print(json.dumps(content, allow_nan=False))
 
 
-def print_table(rows: Iterable[Sequence[str]], right_from: int | None = None) -> None:
+def print_table(rows: Iterable[Sequence[str]], right_from: int | None = None, file: TextIO | None = None) -> None:
     """Aligned columns that never wrap or cut a figure, however narrow the terminal."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         right = len(row) if right_from is None else right_from
         padded = (cell.rjust(widths[i]) if i >= right else cell.ljust(widths[i]) for i, cell in enumerate(row))
-        print("  ".join(padded).rstrip())
+        print("  ".join(padded).rstrip(), file=file)
 
 
 def whole_numbers(text: str, flag: str) -> list[int]:

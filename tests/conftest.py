@@ -17,13 +17,13 @@ def tiny_model(tmp_path_factory):
 
     root = tmp_path_factory.mktemp("models")
 
-    @functools.cache
     def make(kind="moe", bits=None, layout=None, dtype=None):
         if not (bits or layout or dtype):
             return built(kind)
         target = root / f"{kind}-{bits}-{dtype}.{layout}"
         flags = {"dtype": dtype, "bits": bits, "group": bits and 32, "layout": layout}
-        convert(str(built(kind)), target, **flags, head=None, head_norms="auto", progress=lambda *_: None)
+        if not target.exists():
+            convert(str(built(kind)), target, **flags, head=None, head_norms="auto", progress=lambda *_: None)
         return target
 
     built = functools.cache(lambda kind: tiny.build(root / kind, kind))

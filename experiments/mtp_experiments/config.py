@@ -54,6 +54,7 @@ class SweepConfig(_Strict):
     dtype: str | None = None
     threads: Count | None = None
     quantize_activations: bool = True
+    cheap_drafts: bool = True
     seed: int = 0
     out: str | None = None
 

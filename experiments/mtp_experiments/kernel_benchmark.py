@@ -1,51 +1,23 @@
 """Matrix products on synthetic weights that exceed the cache, beside a plain read of the same bytes."""
 
-import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gguf
 import numpy as np
 
 from mtp import MtpError
-from mtp_kernels.backends import checked_threads
+from mtp_kernels.bandwidth import POOL_BYTES, byte_pool, native_ops, seconds
 from mtp_kernels.weights import AFFINE_BITS, FLOAT_TYPES, PACKED_GGUF_TYPES, Weight
 
 from .results import machine
 from .statistics import ratio_interval
 from .table import with_interval
 
-if TYPE_CHECKING:
-    from mtp_kernels.native import NativeOps
-
 ROWS, COLUMNS = 8192, 2048
 ENCODINGS = (*FLOAT_TYPES, *(f"affine{bits}" for bits in AFFINE_BITS), *PACKED_GGUF_TYPES)
-_POOL_BYTES = 2**30
 _GROUP = 64
-
-
-def native_ops(simd: str | None, threads: int | None) -> "NativeOps":
-    try:
-        from mtp_kernels.native import NativeOps, simd_targets
-    except ImportError as error:
-        raise MtpError(
-            "the native kernels are not compiled; install a C++20 compiler, then reinstall mtp-bench"
-        ) from error
-    if simd not in (None, *simd_targets()):
-        raise MtpError(f"this CPU cannot run {simd!r}; use one of {', '.join(simd_targets())}")
-    return NativeOps("bfloat16", checked_threads(threads), True, simd)
-
-
-def byte_pool() -> Any:
-    """Bytes from 0x20 to 0x3f, which are ordinary numbers however they are read."""
-    return np.tile(np.random.default_rng(0).integers(0x20, 0x40, 2**20, np.uint8), _POOL_BYTES // 2**20)
-
-
-def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def _matrices(pool: Any, encoding: str) -> list[Weight]:
@@ -74,7 +46,7 @@ def measure(
     wanted = list(known) if names == "all" else [name.strip().lower() for name in names.split(",")]
     if unknown := [name for name in wanted if name not in known]:
         raise MtpError(f"unknown encoding {unknown[0]!r}; use all, or some of {', '.join(ENCODINGS)}")
-    ops, pool = native_ops(simd, threads), byte_pool()
+    ops, pool = native_ops(threads, simd), byte_pool()
     x = ops.activations(np.random.default_rng(0).standard_normal((3, COLUMNS), np.float32))
 
     def multiply(handles: list[Any], rows: int) -> None:
@@ -111,7 +83,7 @@ def measure(
 def heading(report: dict[str, Any]) -> str:
     return (
         "{machine}: {simd}, {threads} threads, reading {bandwidth_gb_s:.1f} GB/s\n".format(**report)
-        + f"Synthetic {ROWS} x {COLUMNS} matrices, {_POOL_BYTES // 2**30} GiB a pass; 95% intervals over passes\n"
+        + f"Synthetic {ROWS} x {COLUMNS} matrices, {POOL_BYTES // 2**30} GiB a pass; 95% intervals over passes\n"
     )
 
 

@@ -35,6 +35,7 @@ def plot_acceptance(trials: pd.DataFrame) -> Figure:
         axes.text(0.5, 0.5, "No arm drafted.", ha="center", transform=axes.transAxes)
     names = [name.rstrip("/").rpartition("/")[2] for name in trials.model.unique()]
     title = "the demo (a small teaching model)" if names == ["demo"] else " and ".join(names)
+    title += " (synthetic)" * bool(trials.synthetic.any())
     axes.set_title(f"Draft survival: {title}, {trials.prompt_index.nunique()} prompts", parse_math=False, wrap=True)
     axes.set(xlabel="Draft position i", ylabel="Rounds that accept drafts 1 to i", ylim=(0, 1.02))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

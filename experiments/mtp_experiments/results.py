@@ -59,6 +59,7 @@ def trial_row(
         "all_4grams": fourgrams,
         "threads": ops.threads,
         "quantize_activations": ops.quantizes_activations,
+        "cheap_drafts": bool(model._head and model._head.is_cheap),
         "machine": machine(),
         "mtp_bench_version": version("mtp-bench"),
     }
@@ -66,6 +67,8 @@ def trial_row(
     for cost in ("draft_s", "verify_s", "rollback_s", "distinct_experts"):
         values = [getattr(finished, cost) for finished in generation.rounds]
         row[cost] = None if ops.lazy or None in values else sum(values)
+    for phase, spent in generation.costs.items():
+        row |= {f"phase_{phase}_s": spent.seconds, f"phase_{phase}_bytes": spent.bytes}
     return row
 
 

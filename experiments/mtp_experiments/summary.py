@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 
 from mtp.acceptance import Acceptance
+from mtp.profile import profile_rows
+from mtp_kernels.ops import PHASES, Cost
 
 from .statistics import ratio_interval
 
@@ -22,6 +24,12 @@ def acceptance_of(trials: pd.DataFrame) -> Acceptance:
     return Acceptance.count(rounds, int(trials.block_size.max()) - 1)
 
 
+def profile_of(trials: pd.DataFrame, bandwidth: float) -> list[dict[str, Any]]:
+    phases = (*PHASES, "rollback", "python")
+    costs = {p: Cost(float(trials[f"phase_{p}_s"].sum()), int(trials[f"phase_{p}_bytes"].sum())) for p in phases}
+    return profile_rows(costs, int((trials.token_ids.map(len) - 1).sum()), bandwidth)
+
+
 def _arm(trials: pd.DataFrame, plain: pd.DataFrame) -> dict[str, Any]:
     pairs = trials.merge(plain, on=_PAIRED_BY, suffixes=("", "_plain"))
     timed = pairs.dropna(subset=["decode_tok_s", "decode_tok_s_plain"])
@@ -34,6 +42,7 @@ def _arm(trials: pd.DataFrame, plain: pd.DataFrame) -> dict[str, Any]:
     return {
         "drafts": int(trials.block_size.max()) - 1,
         "trials": len(trials),
+        "synthetic": bool(trials.synthetic.any()),
         "decode_tok_s": float((trials.token_ids.map(len) - 1).sum() / seconds) if seconds else None,
         "speedup": speedup,
         "speedup_ci": interval,

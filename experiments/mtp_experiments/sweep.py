@@ -58,7 +58,10 @@ class Sweep:
         """A prompt's arms run together in a seeded order, so that drift in speed hits them alike."""
         config = self.config
         models = [
-            instantiate(c, self._backend, config.dtype, config.threads, config.quantize_activations) for c in resident
+            instantiate(
+                c, self._backend, config.dtype, config.threads, config.quantize_activations, config.cheap_drafts
+            )
+            for c in resident
         ]
         arms = [(model, block_size) for model in models for block_size in self._blocks]
         for model in models:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from mtp_runtime.checkpoint import SYNTHETIC_NOTICE
+
 _HEADER = (
     "dtype",
     "block",
@@ -59,4 +61,6 @@ def footnotes(arms: list[dict[str, Any]]) -> list[str]:
         notes.append("The text loops, which inflates acceptance.")
     if arms[0]["model"] == "demo":
         notes.append("The demo is a small teaching model: its figures do not predict a large model's.")
+    if arms[0]["synthetic"]:
+        notes.append(f"Note: {SYNTHETIC_NOTICE}.")
     return notes

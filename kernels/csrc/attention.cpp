@@ -79,6 +79,7 @@ void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, 
     }
   });
   length_ += rows;
+  engine.count_bytes(2 * length_ * l.kv_heads * size * float_bytes(type_));
 
   attend(engine, length_ - queries, queries, placed, out);
   engine.for_rows(int64_t(queries) * l.heads, size, [&](int64_t at) {

@@ -7,11 +7,14 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
+
 #include "attention.h"
 #include "dispatch.h"
 #include "encodings.h"
 #include "feed_forward.h"
 #include "gated_delta.h"
+#include "shortlist.h"
 
 namespace nb = nanobind;
 using namespace mtp;
@@ -54,9 +57,14 @@ std::vector<float> copied(const Row& x, size_t size) {
 
 // Releases the GIL, then has the engine to itself.
 struct Operation {
-  explicit Operation(Engine& engine) : lock(engine.busy) { engine.arena.reset(); }
+  explicit Operation(Engine& engine) : lock(engine.busy), engine(engine) { engine.arena.reset(); }
+  ~Operation() { engine.costs[engine.phase].seconds += std::chrono::duration<double>(Clock::now() - began).count(); }
+
+  using Clock = std::chrono::steady_clock;
   nb::gil_scoped_release unlocked;
   std::lock_guard<std::mutex> lock;
+  Engine& engine;
+  const Clock::time_point began = Clock::now();
 };
 
 // Matrices of one shape (a weight, or a layer's experts), and the arrays that they point into.
@@ -141,6 +149,15 @@ auto argmax(Engine& engine, const Rows& rows, const Stack& weight) {
   engine.run({made});
   engine.for_rows(x.rows, w.rows,
                   [&](int64_t row) { out.data()[row] = engine.kernels.argmax(logits + row * w.rows, int(w.rows)); });
+  return out;
+}
+
+auto likely_argmax(Engine& engine, const Rows& row, const Shortlist& shortlist) {
+  require(shortlist.made_by(engine), "the shortlist was made for another SIMD target");
+  const Input x = input(row);
+  auto out = make_array<int32_t>({1});
+  Operation operation(engine);
+  *out.data() = shortlist.argmax(engine, x);
   return out;
 }
 
@@ -331,6 +348,9 @@ NB_MODULE(_native, m) {
              throw std::invalid_argument("this CPU cannot run that SIMD target");
            })
       .def_ro("experts_read", &Engine::experts_read)
+      .def("enter", [](Engine& self, size_t phase) { self.phase = std::min(phase, self.costs.size() - 1); })
+      .def("cost", [](const Engine& self,
+                      size_t phase) { return std::pair(self.costs.at(phase).seconds, self.costs.at(phase).bytes); })
       .def("embed", embed)
       .def("add", add)
       .def("rms_norm", rms_norm)
@@ -338,11 +358,21 @@ NB_MODULE(_native, m) {
       .def("product", product)
       .def("project", project)
       .def("argmax", argmax)
+      .def("likely_argmax", likely_argmax)
       .def("mlp", dense_mlp)
       .def("moe", sparse_mlp)
       .def("gated_delta", gated_delta)
       .def("attention", attention)
       .def("read_all", read_all);
+
+  nb::class_<Shortlist>(m, "Shortlist")
+      .def(
+          "__init__",
+          [](Shortlist* self, Engine& engine, const Stack& weight, size_t candidates) {
+            Operation operation(engine);
+            new (self) Shortlist(engine, weight.only(), checked(candidates));
+          },
+          nb::keep_alive<1, 3>());
 
   bind_layers(m);
 }

@@ -1,6 +1,13 @@
 #include "engine.h"
 
 namespace mtp {
+namespace {
+
+int64_t stored_row_bytes(const Matrix& w) {
+  return w.row_bytes + (w.scales ? 2 * w.columns / w.group * float_bytes(w.scale_type) : 0);
+}
+
+}  // namespace
 
 const uint8_t* Engine::quantized(Input& x, const Matrix& weight) {
   for (const Input::Quantized& known : x.quantized) {
@@ -27,6 +34,16 @@ Product Engine::product(const Matrix& weight, Input& x, float* out, int count, c
   return made;
 }
 
+void Engine::run_rows(const Product& p, const int* rows, int count) {
+  const Matrix& w = *p.weight;
+  count_bytes(count * stored_row_bytes(w));
+  for_rows(count, w.columns / 8 + 1, [&](int64_t i) {
+    const uint8_t* next = w.data + rows[std::min<int64_t>(i + 2, count - 1)] * w.row_bytes;
+    for (int64_t at = 0; at < w.row_bytes; at += 64) __builtin_prefetch(next + at, 0, 2);
+    multiplier(w)(w, rows[i], rows[i] + 1, p.in, p.out, p.count);
+  });
+}
+
 void Engine::run(const std::vector<Product>& products) {
   // A task is a panel of weight rows. With many inputs it is read again from the L2 cache for each
   // few of them, and a larger panel means fewer trips through the inputs.
@@ -37,6 +54,7 @@ void Engine::run(const std::vector<Product>& products) {
     const Matrix& weight = *products[i].weight;
     const int64_t panel_bytes = products[i].count > 16 ? 128 << 10 : 32 << 10;
     panel_rows[i] = round_up(ceil_div(panel_bytes, weight.row_bytes), 16);
+    count_bytes(weight.rows * stored_row_bytes(weight));
     ends[i] = tasks += ceil_div(weight.rows, panel_rows[i]);
   }
   pool.run(tasks, [&](int64_t task, int) {
@@ -44,8 +62,7 @@ void Engine::run(const std::vector<Product>& products) {
     const Product& p = products[i];
     const int64_t begin = (task - (i ? ends[i - 1] : 0)) * panel_rows[i];
     const int64_t end = std::min(begin + panel_rows[i], p.weight->rows);
-    const auto multiply = quantizes_for(*p.weight) ? kernels.multiply_quantized : kernels.multiply_floats;
-    multiply(*p.weight, begin, end, p.in, p.out, p.count);
+    multiplier (*p.weight)(*p.weight, begin, end, p.in, p.out, p.count);
     for (int row = 0; p.round && row < p.count; ++row) round(p.out[row] + begin, end - begin);
   });
 }

@@ -1,6 +1,7 @@
 // Threads, working memory and precision, and the matrix products that every operation is made of.
 #pragma once
 
+#include <array>
 #include <mutex>
 #include <stdexcept>
 #include <vector>
@@ -49,6 +50,8 @@ class Engine {
                   const int* to = nullptr);
   // All of them in one dispatch.
   void run(const std::vector<Product>& products);
+  // Only the listed weight rows of one product, unrounded.
+  void run_rows(const Product& product, const int* rows, int count);
 
   // Calls body(row), on several threads only when rows * cost (in floats touched) is worth it.
   template <class Body>
@@ -72,8 +75,20 @@ class Engine {
   const Encoding activations;
   int64_t experts_read = 0;
 
+  // Running totals for each phase of a model, which the caller names by number.
+  struct Cost {
+    double seconds = 0;
+    int64_t bytes = 0;  // of weights, caches and state, read or written
+  };
+  std::array<Cost, 8> costs;
+  std::atomic<size_t> phase = 0;
+  void count_bytes(int64_t bytes) { costs[phase].bytes += bytes; }
+
  private:
   bool quantizes_for(const Matrix& weight) const { return quantize_ && !is_float(weight.encoding); }
+  auto multiplier(const Matrix& weight) const {
+    return quantizes_for(weight) ? kernels.multiply_quantized : kernels.multiply_floats;
+  }
   const uint8_t* quantized(Input& x, const Matrix& weight);
 
   const bool quantize_;

@@ -126,6 +126,7 @@ void GatedDeltaState::forward(Engine& engine, int rows, const float* qkv, const 
   });
 
   inputs_.assign(inputs + (rows - taped) * channels, inputs + window + rows * channels);
+  engine.count_bytes(sizeof(float) * (2 * tile_size * tiles * l.value_heads + l.conv.size()));
   std::swap(tape_, spare_);
   taped_ = taped;
   committed_ = speculative ? 0 : taped;

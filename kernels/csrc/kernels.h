@@ -65,6 +65,14 @@ struct Kernels {
                           int count);
   void (*decode_row)(const Matrix& w, int64_t row, float* out);
 
+  // A one-bit copy of a matrix, in panels of rows; see target/sign_products.h.
+  int sign_panel_rows;
+  size_t (*sign_panel_bytes)(int columns);
+  size_t (*sign_tables_bytes)(int columns);
+  float (*pack_signs)(const float* x, const float* centre, int columns, int row, uint8_t* panel);
+  void (*make_sign_tables)(const float* x, int columns, uint8_t* out);
+  void (*multiply_signs)(const uint8_t* panel, int columns, const uint8_t* tables, const float* sizes, float* out);
+
   void (*round)(Encoding type, float* x, int64_t n);
   void (*narrow)(Encoding type, const float* x, void* out, int n);
   // out = x * gamma / sqrt(sum(x^2) * weight + eps); a null gamma is all ones.

@@ -3,15 +3,17 @@
 Activations are float32 arrays whose values have been rounded to the back end's float type.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native  # type: ignore[attr-defined]
-from .ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Mlp, Moe, Ops
+from .ops import PHASES, Array, AttentionSpec, Cost, GatedDeltaSpec, Handle, Mlp, Moe, Ops
 from .weights import PACKED_GGUF_TYPES, Floats, Stack, matrices, parts
+
+_PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}
 
 
 def simd_targets() -> list[str]:
@@ -39,6 +41,12 @@ class NativeOps(Ops):
     @property
     def experts_read(self) -> int:
         return int(self._engine.experts_read)
+
+    def enter(self, phase: str) -> None:
+        self._engine.enter(_PHASE_NUMBERS[phase])
+
+    def costs(self) -> dict[str, Cost]:
+        return {phase: Cost(*self._engine.cost(number)) for phase, number in _PHASE_NUMBERS.items()}
 
     def matrix(self, weight: Stack) -> Handle:
         stack = _native.Stack()
@@ -97,6 +105,10 @@ class NativeOps(Ops):
 
     def argmax(self, x: Array, weight: Handle) -> Array:
         return self._engine.argmax(x, weight)
+
+    def cheap_argmax(self, weight: Handle, rows: int) -> Callable[[Array], Array]:
+        engine, shortlist = self._engine, _native.Shortlist(self._engine, weight, max(1, rows // 64))
+        return lambda x: engine.likely_argmax(x, shortlist)
 
     def mlp(self, x: Array, weights: Mlp) -> Array:
         return self._engine.mlp(x, *weights)

@@ -1,7 +1,7 @@
 """The contract between a model and a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -46,6 +46,14 @@ class AttentionSpec:
     frequencies: Floats  # radians per position, for each rotated pair
 
 
+PHASES = ("gdn", "attention", "experts", "lm_head", "drafting")
+
+
+class Cost(NamedTuple):
+    seconds: float
+    bytes: int
+
+
 class Mlp(NamedTuple):
     gate: Handle
     up: Handle
@@ -86,6 +94,13 @@ class Ops(ABC):
     def experts_read(self) -> int | None:
         """A running count of distinct experts per MoE call, if it is known without a device read."""
         return None
+
+    def enter(self, phase: str) -> None:  # noqa: B027
+        """Charges the operations that follow to one of PHASES."""
+
+    def costs(self) -> dict[str, Cost]:
+        """Running totals by phase, or nothing if the back end cannot count them."""
+        return {}
 
     # Loading.
 
@@ -172,6 +187,10 @@ class Ops(ABC):
     @abstractmethod
     def argmax(self, x: Array, weight: Handle) -> Array:
         """Each row's best token, lowest id on a tie, or -1 if any of its logits is not finite."""
+
+    def cheap_argmax(self, weight: Handle, rows: int) -> Callable[[Array], Array] | None:
+        """For one input row, a faster `argmax` that may miss; None if the back end has none."""
+        return None
 
     @abstractmethod
     def mlp(self, x: Array, weights: Mlp) -> Array: ...

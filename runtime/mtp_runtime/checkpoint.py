@@ -1,6 +1,8 @@
 """An opened checkpoint: headers and small tensors are read, and the rest is only mapped."""
 
+import contextlib
 import mmap
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,6 +18,12 @@ from mtp_kernels.weights import Weight, parts
 from .config import ModelConfig
 from .schema import Tensors
 from .tokenizer import Tokenizer
+
+SYNTHETIC_NOTICE = (
+    "this model is a synthetic stand-in: it shows cost, never language quality or a real head's acceptance"
+)
+# Linux's MADV_HUGEPAGE and MADV_POPULATE_READ, which Python does not always name.
+_MAPPING_ADVICE = (14, 22) if sys.platform == "linux" else (mmap.MADV_WILLNEED,)
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,7 @@ class Checkpoint:
     declared_stops: frozenset[int]
     open_tokenizer: Callable[[], Tokenizer | None]
     declares_head: bool
+    synthetic: bool  # a stand-in, from `mtp synth`
     head: HeadWeights | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -78,17 +87,26 @@ class Checkpoint:
                 counts["float16" if typed is None else typed.dtype.name] += part.nbytes  # GGUF's scales are FP16
         return counts.most_common(1)[0][0]
 
-    def release_pages(self) -> None:
-        """Takes the mapped weights out of resident memory. They are read again if they are used."""
+    def _mappings(self) -> list[mmap.mmap]:
         mappings = {}
         for array in self.stored.values():
             owner: Any = array
             while isinstance(owner, np.ndarray):
                 owner = owner.base
             mappings[id(owner)] = owner
-        for mapping in mappings.values():
-            if isinstance(mapping, mmap.mmap):
-                mapping.madvise(mmap.MADV_DONTNEED)
+        return [mapping for mapping in mappings.values() if isinstance(mapping, mmap.mmap)]
+
+    def map_pages(self) -> None:
+        """Reads the weights in now, so that no timed token waits for a page fault."""
+        for mapping in self._mappings():
+            for advice in _MAPPING_ADVICE:
+                with contextlib.suppress(OSError):  # older kernels know only some of it
+                    mapping.madvise(advice)
+
+    def release_pages(self) -> None:
+        """Takes the mapped weights out of resident memory. They are read again if they are used."""
+        for mapping in self._mappings():
+            mapping.madvise(mmap.MADV_DONTNEED)
 
     def broken_tensor(self) -> str | None:
         """The first tensor that holds a NaN or an infinity. This reads the whole checkpoint."""

@@ -128,11 +128,15 @@ class State:
 class Decoder:
     """Layers and a final norm: the body of a trunk, and of a head."""
 
-    def __init__(self, ops: Ops, config: ModelConfig, tensors: Tensors, recurrent: tuple[bool, ...]) -> None:
+    def __init__(
+        self, ops: Ops, config: ModelConfig, tensors: Tensors, recurrent: tuple[bool, ...], phase: str = ""
+    ) -> None:
+        """A `phase` takes all of its cost, in place of the layers' own."""
         self._ops = ops
         self._eps = config.eps
         self._recurrent = recurrent
         self._layers = [Layer(ops, config, tensors, f"layers.{i}", kind) for i, kind in enumerate(recurrent)]
+        self._phases = [(phase or ("gdn" if kind else "attention"), phase or "experts") for kind in recurrent]
         # A layer's last residual sum is fused with the norm that follows it.
         self._next_norms = [*(layer.input_norm for layer in self._layers[1:]), ops.gamma(floats(tensors, "norm"))]
 
@@ -148,10 +152,13 @@ class Decoder:
             raise ValueError("the last speculative pass was not committed")
         ops, eps, rows = self._ops, self._eps, x.shape[0]
         normed = ops.rms_norm(x, self._layers[0].input_norm, eps)
-        for layer, layer_state, next_norm in zip(self._layers, state.layers, self._next_norms, strict=True):
+        steps = zip(self._layers, state.layers, self._next_norms, self._phases, strict=True)
+        for layer, layer_state, next_norm, (mixing, feeding) in steps:
             trim = last_only and layer is self._layers[-1]
+            ops.enter(mixing)
             mixed = layer.mixer(normed, layer_state, speculative, trim)
             x, normed = ops.add_norm(x[-1:] if trim else x, mixed, layer.mlp_norm, eps)
+            ops.enter(feeding)
             fed = ops.moe(normed, layer.mlp) if isinstance(layer.mlp, Moe) else ops.mlp(normed, layer.mlp)
             x, normed = ops.add_norm(x, fed, next_norm, eps)
         if speculative:

@@ -21,10 +21,12 @@ class Target:
 
     def forward(self, tokens: Array, state: State, speculative: bool = False) -> Hidden:
         """After a speculative pass, `state.commit(n)` must say how many of its rows to keep."""
+        self.ops.enter("lm_head")  # the embedding is charged with it
         return self._decoder(self.ops.embed(self.embedding, tokens), state, speculative)
 
     def greedy(self, hidden: Hidden) -> Array:
         """Each row's best token, still on the device; -1 where a logit is not finite."""
+        self.ops.enter("lm_head")
         return self.ops.argmax(hidden.normed, self.lm_head)
 
     def logits(self, hidden: Hidden) -> Floats:

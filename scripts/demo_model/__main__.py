@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,13 @@ import torch
 from transformers import AutoTokenizer
 
 from . import corpus, data
-from .continuations import Answerer, repeated, unlikelihood_loss
+from .continuations import Answerer, imitation_loss, repeated, unlikelihood_loss
 from .export import export
 from .head import Head, chained_loss
 from .optimize import train
 from .trunk import BATCH_ROWS, batch_at, new_trunk, next_token_loss
 
-HEAD_ANSWER_SETS = 16
+Lesson = tuple[torch.Tensor, ...]
 
 
 def discourage_loops(trunk: Any, rows: torch.Tensor, answerer: Answerer, path: Path) -> None:
@@ -32,26 +33,36 @@ def discourage_loops(trunk: Any, rows: torch.Tensor, answerer: Answerer, path: P
     train(trunk, loss, minutes=8, rate=1e-3, path=path)
 
 
-def train_head(trunk: Any, answerer: Answerer, work: Path) -> Head:
-    trunk.requires_grad_(False)
-    lessons = []
-    for seed in range(HEAD_ANSWER_SETS):
-        path = work / f"answers-{seed}.pt"
+def lessons(make: Callable[[int], Lesson], count: int, stem: Path) -> Callable[[int, int], Iterator[torch.Tensor]]:
+    """Makes and keeps `count` sets of rows. Returns batch(step, size), which takes from each in turn."""
+    sets = []
+    for number in range(count):
+        path = stem.with_name(f"{stem.name}-{number}.pt")
         if not path.exists():
-            rows, mask = answerer.answer(128, 1000 + seed)
-            hidden = torch.cat(
-                [trunk.model(part, use_cache=False).last_hidden_state for part in rows.split(BATCH_ROWS)]
-            )
-            torch.save((rows, hidden, mask), path.with_suffix(".tmp"))
+            torch.save(make(number), path.with_suffix(".tmp"))
             path.with_suffix(".tmp").replace(path)
-        lessons.append(torch.load(path))
-    head = Head(trunk)
+        sets.append(torch.load(path))
+    return lambda step, size: (batch_at(part, step // count, size) for part in sets[step % count])
+
+
+def imitate_loop_free_answers(trunk: Any, rows: torch.Tensor, answerer: Answerer, work: Path) -> None:
+    penalties = {"repetition_penalty": 1.15, "no_repeat_ngram_size": 4}
+    batch = lessons(lambda number: answerer.answer(96, 500 + number, **penalties), 8, work / "loop-free")
 
     def loss(step: int) -> torch.Tensor:
-        turn, lesson = divmod(step, len(lessons))
-        return chained_loss(head, trunk, *(batch_at(part, turn) for part in lessons[lesson]))
+        return next_token_loss(trunk, batch_at(rows, 200 + step, 4)) + imitation_loss(trunk, *batch(step, 10))
 
-    train(head, loss, minutes=8, rate=3e-3, path=work / "head.pt")
+    train(trunk, loss, minutes=6, rate=1e-3, path=work / "imitating.pt")
+
+
+def train_head(trunk: Any, answerer: Answerer, work: Path) -> Head:
+    def make(number: int) -> Lesson:
+        rows, mask = answerer.answer(128, 1000 + number)
+        return rows, torch.cat([trunk.model(part, use_cache=False).last_hidden_state for part in rows.split(16)]), mask
+
+    trunk.requires_grad_(False)
+    batch, head = lessons(make, 10, work / "answers"), Head(trunk)
+    train(head, lambda step: chained_loss(head, trunk, *batch(step, 12)), minutes=6, rate=3e-3, path=work / "head.pt")
     return head
 
 
@@ -76,6 +87,7 @@ def main() -> None:
     )
     answerer = Answerer(trunk, tokenizer, training)
     discourage_loops(trunk, rows, answerer, work / "unlooped.pt")
+    imitate_loop_free_answers(trunk, rows, answerer, work)
     export(trunk, train_head(trunk, answerer, work), tokenizer, work / "model")
 
     trunk.load_state_dict({name: w.bfloat16().float() for name, w in trunk.state_dict().items()})

@@ -1,4 +1,4 @@
-"""The trunk's own greedy answers, and a loss that discourages their loops."""
+"""The trunk's own greedy answers, and the losses that discourage their loops."""
 
 import random
 from collections import defaultdict
@@ -21,13 +21,13 @@ class Answerer:
         for ids in self._prompts:
             self._by_length[len(ids)].append(ids)
 
-    def answer(self, count: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def answer(self, count: int, seed: int, **decoding: float) -> tuple[torch.Tensor, torch.Tensor]:
         """Rows of a prompt and its answer, and a mask of the answers' tokens."""
         generator = random.Random(seed)
         length = len(generator.choice([ids for ids in self._prompts if len(self._by_length[len(ids)]) >= count]))
         prompts = torch.tensor(generator.sample(self._by_length[length], count))
         rows = self._trunk.generate(
-            prompts, attention_mask=torch.ones_like(prompts), do_sample=False, max_new_tokens=ANSWER_TOKENS
+            prompts, attention_mask=torch.ones_like(prompts), do_sample=False, max_new_tokens=ANSWER_TOKENS, **decoding
         )
         stops = (rows == self._stop) & (torch.arange(rows.shape[1]) >= length)
         return rows, (torch.arange(rows.shape[1]) >= length) & (stops.cumsum(1) - stops.int() == 0)
@@ -51,3 +51,8 @@ def unlikelihood_loss(trunk: Any, rows: torch.Tensor, answers: torch.Tensor) -> 
     logits: torch.Tensor = trunk(rows[:, :-1], use_cache=False).logits
     chances = logits.softmax(-1).gather(-1, rows[:, 1:, None])[..., 0]
     return -(1 - chances[repeated(rows, answers)[:, 1:]]).clamp(min=1e-5).log().sum() / answers.sum()
+
+
+def imitation_loss(trunk: Any, rows: torch.Tensor, answers: torch.Tensor) -> torch.Tensor:
+    counted = answers[:, 1:]
+    return torch.nn.functional.cross_entropy(trunk(rows[:, :-1], use_cache=False).logits[counted], rows[:, 1:][counted])

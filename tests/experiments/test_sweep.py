@@ -114,6 +114,7 @@ def test_the_interval_is_scipys_t_interval_on_paired_log_ratios(prompts, over):
         "round_drafts": [],
         "round_accepted": [],
         "all_4grams": 0,
+        "synthetic": False,
         "repeated_4grams": 0,
     }
     trials = pd.DataFrame(

@@ -55,7 +55,7 @@ def test_a_written_file_gives_transformers_logits(tiny_model, kind, backend):
 def test_a_written_file_keeps_the_head_the_tokenizer_and_the_template(tiny_model, moe):
     assert behaviour(moe) == behaviour(tiny_model())
     ours, theirs = (open_checkpoint(path).tokenizer for path in (moe, tiny_model()))
-    messages = [{"role": "user", "content": "Cafe\u0301 12345 <think> it's\n\n 日本語"}]
+    messages = [{"role": "user", "content": "Café q\u0301 12345 <think> it's\n\n 日本語"}]
     assert (ours.chat(messages), ours.stop_ids) == (theirs.chat(messages), theirs.stop_ids)
 
 
@@ -142,7 +142,7 @@ def test_llama_cpp_continues_a_written_file_as_we_do(tiny_model, request, kind):
     path, prompt = tiny_model(kind, layout="gguf", dtype="float32"), "It is a truth, 123"
     flags = [
         "-n",
-        "12",
+        "16",
         "--temp",
         "0",
         "-no-cnv",
@@ -162,4 +162,4 @@ def test_llama_cpp_continues_a_written_file_as_we_do(tiny_model, request, kind):
         stdin=subprocess.DEVNULL,
     )
     ours = mtp.generate(mtp.load(path, backend="cpu"), prompt, raw=True, max_tokens=12, block_size=1)
-    assert theirs.stdout.decode(errors="replace").strip() == ours.text.strip()
+    assert theirs.stdout.decode(errors="replace").strip().startswith(ours.text.strip())  # it can drop its last piece

@@ -74,7 +74,7 @@ def test_every_published_config_parses():
 
 def test_the_schema_names_the_tensors_of_a_published_mlx_conversion():
     listing = json.loads((SAMPLES / "Qwen3.5-4B-MLX-4bit.tensor-dtypes.json").read_text())
-    (names,) = (value for key, value in listing.items() if key != "config" and isinstance(value, dict))
+    names = listing["shards"]["model.safetensors"]
     schema = trunk_schema(sample_config("Qwen3.5-4B-MLX-4bit"))
     packed = {
         f"{name}.{part}" for name, spec in schema.items() if spec.kind == "matrix" for part in ("scales", "biases")

@@ -75,7 +75,9 @@ def _noise(name, shape, hybrid):
         return centre + 0.3 * torch.randn(shape)
     if len(shape) == 1 or "conv1d" in name:
         return 0.5 * torch.randn(shape) - 2 * name.endswith("dt_bias")
-    return torch.randn(shape) * shape[-1] ** -0.5
+    # Layers that swamp the embedding would make the model chaotic, and tolerances meaningless.
+    writes_residual = any(module in name for module in ("out_proj", "o_proj", "down_proj"))
+    return torch.randn(shape) * shape[-1] ** -0.5 * (0.1 if writes_residual else 1)
 
 
 def _head(trunk, width):

@@ -26,6 +26,7 @@ namespace {
 #include "formats.h"
 #include "packed_products.h"
 #include "float_products.h"
+#include "sign_products.h"
 #include "rowwise.h"
 #include "mixers.h"
 // clang-format on
@@ -43,6 +44,12 @@ extern const Kernels kKernels = {
     .multiply_quantized = multiply_quantized,
     .multiply_floats = multiply_floats,
     .decode_row = decode_row,
+    .sign_panel_rows = kBytes,
+    .sign_panel_bytes = sign_panel_bytes,
+    .sign_tables_bytes = sign_tables_bytes,
+    .pack_signs = pack_signs,
+    .make_sign_tables = make_sign_tables,
+    .multiply_signs = multiply_signs,
     .round = round_row,
     .narrow = narrow,
     .normalize = normalize,

@@ -13,9 +13,9 @@ from mtp_kernels.errors import MtpError
 from mtp_kernels.weights import FLOAT_TYPES, Weight
 
 from ..files import refuse_lfs_pointer
-from .gguf_names import split_parts
+from .gguf_names import FLOAT_NAMES, split_parts
 
-_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_FLOATS = {theirs: ours for ours, theirs in FLOAT_NAMES.items()}
 _MAX_ENTRIES = 2**16  # of keys, or of tensors
 _MAX_ARRAY = 2**24
 

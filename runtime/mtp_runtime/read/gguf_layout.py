@@ -13,7 +13,7 @@ from ..checkpoint import Checkpoint, HeadWeights
 from ..config import HYBRIDS, GatedDeltaConfig, ModelConfig, MoeConfig, Settings
 from ..schema import Spec, Tensors, head_schema, missing_tensor, trunk_schema, wrong_shape
 from .gguf_file import GgufFile, read_gguf, refuse_undecodable
-from .gguf_names import ARCHITECTURE_NAMES, tensor_name
+from .gguf_names import ARCHITECTURE_NAMES, SYNTHETIC_KEY, tensor_name
 from .gguf_tokenizer import gguf_tokenizer
 from .head_fit import refuse_other_model
 
@@ -154,6 +154,7 @@ def open_gguf(path: Path, with_head: bool) -> Checkpoint:
         declared_stops=frozenset(token for token in stops if type(token) is int),
         open_tokenizer=partial(gguf_tokenizer, file.values, file.path),
         declares_head=bool(_settings(file)[1].values.get("nextn_predict_layers")),
+        synthetic=bool(file.values.get(SYNTHETIC_KEY)),
         head=_head(file, config, embedded=True) if with_head else None,
     )
 

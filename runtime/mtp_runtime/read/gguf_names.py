@@ -16,6 +16,8 @@ ARCHITECTURE_NAMES = {
     "qwen2": "qwen2",
     "qwen3": "qwen3",
 }
+FLOAT_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+SYNTHETIC_KEY = "mtp_bench.synthetic"
 _TRUNK = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
 _HEAD = {
     "fc": "eh_proj",

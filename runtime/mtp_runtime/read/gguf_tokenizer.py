@@ -1,4 +1,7 @@
-"""Byte-level BPE tokenizers from GGUF metadata, which names a split pattern instead of holding it."""
+"""Byte-level BPE tokenizers from GGUF metadata, which names a split pattern instead of holding it.
+
+Like llama.cpp, and unlike Qwen's tokenizer.json, they do not normalize text to NFC.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +9,7 @@ from typing import Any
 
 import tokenizers
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, processors
 
 from mtp_kernels.errors import MtpError
 
@@ -45,8 +48,6 @@ def _build(values: Mapping[str, Any], pre: str, path: Path) -> Tokenizer:
     vocabulary = {token: number for number, token in enumerate(tokens)}
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pre == "llama-bpe"))
     backend.pre_tokenizer, backend.decoder = PRE_TOKENIZERS[pre], decoders.ByteLevel()
-    if pre.startswith("qwen"):
-        backend.normalizer = normalizers.NFC()
     added = {int(TokenType.CONTROL): True, int(TokenType.USER_DEFINED): False}
     backend.add_tokens(
         [

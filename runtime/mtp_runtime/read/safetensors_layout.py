@@ -126,6 +126,7 @@ def open_folder(folder: Path, with_head: bool) -> Checkpoint:
         declared_stops=_token_ids(content, text, read_json(folder / "generation_config.json", optional=True)),
         open_tokenizer=partial(folder_tokenizer, folder),
         declares_head=bool(text.get("mtp_num_hidden_layers")),
+        synthetic=bool(settings.section("mtp_bench").get("synthetic")),
         head=head,
     )
 

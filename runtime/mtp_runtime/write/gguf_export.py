@@ -1,12 +1,12 @@
-"""Writes a checkpoint as GGUF, head included."""
+"""Writes a model as GGUF, head included."""
 
 import math
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from mtp_kernels.errors import MtpError
@@ -15,13 +15,13 @@ from mtp_kernels.weights import Floats
 from ..checkpoint import Checkpoint, Wiring
 from ..config import ModelConfig
 from ..files import creating
-from ..read.gguf_names import ARCHITECTURE_NAMES, tensor_name
+from ..read.gguf_names import ARCHITECTURE_NAMES, FLOAT_NAMES, SYNTHETIC_KEY, tensor_name
+from ..tokenizer import Tokenizer
 from .gguf_metadata import add_shape, add_tokenizer
 from .siblings import Progress
-from .tensors import Source, sources
+from .tensors import Planned, Slot, Storage, reencoded
 
 QUANTIZED_TYPES = {4: "Q4_0", 8: "Q8_0"}  # by bits
-FLOAT_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 def _order(config: ModelConfig, name: str) -> tuple[int, NDArray[np.intp]] | None:
@@ -40,55 +40,73 @@ def _order(config: ModelConfig, name: str) -> tuple[int, NDArray[np.intp]] | Non
     return {"in_proj_z": (0, values), "out_proj": (1, values)}.get(module, (0, heads))
 
 
-def _type(source: Source, dtype: str, bits: int) -> GGMLQuantizationType:
-    if not source.is_matrix or source.is_gate:
-        return GGMLQuantizationType.F32
-    packs = bits and source.spec.shape[-1] % 32 == 0
-    return GGMLQuantizationType[QUANTIZED_TYPES[bits] if packs else FLOAT_NAMES[dtype]]
+def in_gguf_form(config: ModelConfig, slot: Slot, pieces: Iterator[Floats]) -> Iterator[Floats]:
+    if order := _order(config, slot.name):
+        values = np.concatenate(list(pieces)).take(order[1], order[0])
+        yield -np.exp(values) if slot.name.endswith("A_log") else values
+    else:
+        yield from pieces
 
 
-def _encoded(config: ModelConfig, source: Source, kind: GGMLQuantizationType) -> NDArray[Any]:
-    pieces: Any = source.pieces("float16" if kind == GGMLQuantizationType.F16 else "float32")
-    if order := _order(config, source.name):
-        values: Floats = np.concatenate(list(pieces)).take(order[1], order[0])
-        pieces = [-np.exp(values) if source.name.endswith("A_log") else values]
-    return np.concatenate([gguf.quantize(piece, kind) for piece in pieces])
+def gguf_storage(slot: Slot, dtype: str, packed: str | None) -> Storage:
+    if not slot.is_matrix or slot.is_gate:
+        return Storage("float32")
+    fits = packed and slot.spec.shape[-1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[packed]][0] == 0
+    return Storage(packed if packed and fits else dtype)
 
 
-def write_gguf(checkpoint: Checkpoint, target: Path, dtype: str, bits: int, progress: Progress) -> None:
-    """`bits` of 0 writes floats. One tensor is in memory at a time."""
-    config, head = checkpoint.config, checkpoint.head
-    if head and head.wiring != Wiring():
-        raise MtpError(f"GGUF cannot describe a head that is wired {head.wiring}; use --format mlx")
-    if config.rope_stretch and config.architecture != "llama":
-        raise MtpError(f"GGUF cannot describe RoPE scaling for {config.architecture} here; use --format mlx")
-    planned = [(source, _type(source, dtype, bits)) for source in sources(checkpoint)]
+def write_file(
+    target: Path,
+    config: ModelConfig,
+    tokenizer: Tokenizer | None,
+    tensors: list[Planned],
+    synthetic: bool,
+    progress: Progress,
+) -> None:
+    stretch = np.array(config.rope_stretch, np.float32)
+    if stretch.size and config.architecture != "llama":
+        raise MtpError(f"RoPE scaling for {config.architecture} cannot be written as GGUF; use --format mlx")
     with creating(target) as path:
         writer = gguf.GGUFWriter(path, ARCHITECTURE_NAMES[config.architecture])
         writer.add_name(target.stem)
-        main_type = QUANTIZED_TYPES[bits] if bits else FLOAT_NAMES[dtype]
-        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if main_type == "F32" else f"MOSTLY_{main_type}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        add_shape(writer, config, has_head=head is not None)
-        add_tokenizer(writer, checkpoint.tokenizer, config.vocabulary)
+        if synthetic:
+            writer.add_bool(SYNTHETIC_KEY, True)
+        add_shape(writer, config, has_head=any(tensor.slot.of_head for tensor in tensors))
+        add_tokenizer(writer, tokenizer, config.vocabulary)
 
-        described = np.dtype(np.float32)  # tells the writer that shapes count weights, not bytes
-        for source, kind in planned:
-            shape = source.spec.shape[1:] if source.name.endswith("shared_expert_gate") else source.spec.shape
-            weights, size = gguf.GGML_QUANT_SIZES[kind]
-            name = tensor_name(config, source.name, source.of_head)
-            writer.add_tensor_info(name, shape, described, math.prod(shape) // weights * size, kind)
-        stretch = np.array(config.rope_stretch, np.float32)
+        in_weights, total, done = np.dtype(np.float32), 0, 0  # tells the writer that shapes do not count bytes
+        for slot, encoding in ((tensor.slot, tensor.storage.encoding) for tensor in tensors):
+            shape = slot.spec.shape[1:] if slot.name.endswith("shared_expert_gate") else slot.spec.shape
+            kind = gguf.GGMLQuantizationType[FLOAT_NAMES.get(encoding, encoding)]
+            weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+            size = math.prod(shape) // weights * block_bytes
+            writer.add_tensor_info(tensor_name(config, slot.name, slot.of_head), shape, in_weights, size, kind)
+            total += size
         if stretch.size:
-            writer.add_tensor_info("rope_freqs.weight", stretch.shape, described, stretch.nbytes)
+            writer.add_tensor_info("rope_freqs.weight", stretch.shape, in_weights, stretch.nbytes)
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            for done, (source, kind) in enumerate(planned, 1):
-                writer.write_tensor_data(_encoded(config, source, kind))
-                progress(done, len(planned))
-            if stretch.size:
-                writer.write_tensor_data(stretch)
         finally:
             writer.close()
+
+        with path.open("ab") as file:  # the writer would need each tensor whole
+            for tensor in tensors:
+                writer.write_padding(file, file.tell())
+                for piece in tensor.pieces:
+                    done += file.write(np.ascontiguousarray(piece.data).view(np.uint8).data)
+                    progress(done, total)
+            writer.write_padding(file, file.tell())
+            file.write(stretch.tobytes())
+            writer.write_padding(file, file.tell())
+
+
+def write_gguf(checkpoint: Checkpoint, target: Path, dtype: str, bits: int, progress: Progress) -> None:
+    """`bits` of 0 writes floats."""
+    if checkpoint.head and checkpoint.head.wiring != Wiring():
+        raise MtpError(f"GGUF cannot describe a head that is wired {checkpoint.head.wiring}; use --format mlx")
+    choose = partial(gguf_storage, dtype=dtype, packed=QUANTIZED_TYPES.get(bits))
+    tensors = reencoded(checkpoint, choose, partial(in_gguf_form, checkpoint.config))
+    write_file(target, checkpoint.config, checkpoint.tokenizer, tensors, checkpoint.synthetic, progress)

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "engine.h"
+
+namespace mtp {
+
+// Finds a large matrix's best row for an input cheaply: a one-bit copy scores every row, and the
+// matrix itself rescores the best of them. Now and then it misses, so it is for drafts alone.
+class Shortlist {
+ public:
+  Shortlist(Engine& engine, const Matrix& weight, int candidates);
+  bool made_by(const Engine& engine) const { return &engine.kernels == kernels_; }
+  // -1 if a score is not finite.
+  int argmax(Engine& engine, Input x) const;
+
+ private:
+  const Kernels* kernels_;  // the copy's layout is theirs
+  const Matrix weight_;
+  const int candidates_;
+  const int64_t panels_;
+  const size_t panel_bytes_;
+  Buffer<uint8_t> signs_;
+  std::vector<float> sizes_;  // per row
+};
+
+}  // namespace mtp
