@@ -4,7 +4,7 @@ namespace mtp {
 namespace {
 
 int64_t stored_row_bytes(const Matrix& w) {
-  return w.row_bytes + (w.scales ? 2 * w.columns / w.group * float_bytes(w.scale_type) : 0);
+  return w.row_bytes + (w.group ? 2 * w.columns / w.group * float_bytes(w.scale_type) : 0);
 }
 
 }  // namespace

@@ -69,7 +69,7 @@ struct Kernels {
   int sign_panel_rows;
   size_t (*sign_panel_bytes)(int columns);
   size_t (*sign_tables_bytes)(int columns);
-  float (*pack_signs)(const float* x, const float* centre, int columns, int row, uint8_t* panel);
+  float (*pack_signs)(const float* x, int columns, int row, uint8_t* panel);
   void (*make_sign_tables)(const float* x, int columns, uint8_t* out);
   void (*multiply_signs)(const uint8_t* panel, int columns, const uint8_t* tables, const float* sizes, float* out);
 

@@ -6,8 +6,6 @@
 namespace mtp {
 namespace {
 
-constexpr int64_t kSampledRows = 1024;
-
 // About the `count`th largest score, from an even sample.
 float threshold(Arena& arena, const float* scores, int64_t size, int count) {
   const int64_t stride = std::max(1, count / 64) | 1, taken = ceil_div(size, stride);
@@ -20,31 +18,32 @@ float threshold(Arena& arena, const float* scores, int64_t size, int count) {
 
 }  // namespace
 
-Shortlist::Shortlist(Engine& engine, const Matrix& weight, int candidates)
+Shortlist::Shortlist(Engine& engine, const Matrix& weight, int candidates, const float* centre, std::vector<float> directions)
     : kernels_(&engine.kernels),
       weight_(weight),
       candidates_(candidates),
       panels_(ceil_div(weight.rows, kernels_->sign_panel_rows)),
       panel_bytes_(kernels_->sign_panel_bytes(weight.columns)),
       signs_(allocate_zeros<uint8_t>(panels_ * panel_bytes_)),
-      sizes_(panels_ * kernels_->sign_panel_rows) {
+      sizes_(panels_ * kernels_->sign_panel_rows),
+      directions_(std::move(directions)),
+      direction_count_(int(directions_.size() / weight.columns)),
+      leanings_(sizes_.size() * direction_count_) {
   const int columns = weight.columns, panel_rows = kernels_->sign_panel_rows;
   const size_t padded = round_up(columns, 16);
   float* rows = engine.arena.take<float>(padded * engine.pool.threads());
-
-  // What all rows share shifts every score alike, so only each row's difference from it is kept.
-  std::vector<float> centre(columns);
-  const int64_t sampled = std::min(kSampledRows, weight.rows);
-  for (int64_t i = 0; i < sampled; ++i) {
-    kernels_->decode_row(weight, i * weight.rows / sampled, rows);
-    kernels_->blend(1, centre.data(), 1.0f / sampled, rows, columns);
-  }
   engine.pool.run(panels_, [&](int64_t panel, int thread) {
-    float* decoded = rows + thread * padded;
-    for (int64_t row = panel * panel_rows; row < std::min(weight.rows, (panel + 1) * panel_rows); ++row) {
-      kernels_->decode_row(weight, row, decoded);
-      sizes_[row] =
-          kernels_->pack_signs(decoded, centre.data(), columns, row % panel_rows, &signs_[panel * panel_bytes_]);
+    float* rest = rows + thread * padded;
+    for (int row = 0; row < panel_rows && panel * panel_rows + row < weight.rows; ++row) {
+      kernels_->decode_row(weight, panel * panel_rows + row, rest);
+      kernels_->blend(1, rest, -1, centre, columns);
+      for (int i = 0; i < direction_count_; ++i) {
+        const float* direction = &directions_[size_t(i) * columns];
+        const float leaning = kernels_->dot(rest, direction, columns);
+        kernels_->blend(1, rest, -leaning, direction, columns);
+        leanings_[(panel * direction_count_ + i) * panel_rows + row] = leaning;
+      }
+      sizes_[panel * panel_rows + row] = kernels_->pack_signs(rest, columns, row, &signs_[panel * panel_bytes_]);
     }
   });
 }
@@ -54,10 +53,19 @@ int Shortlist::argmax(Engine& engine, Input x) const {
   const int panel_rows = kernels_->sign_panel_rows;
   uint8_t* tables = engine.arena.take<uint8_t>(kernels_->sign_tables_bytes(x.columns));
   float* scores = engine.arena.take<float>(sizes_.size());
-  kernels_->make_sign_tables(x.data, x.columns, tables);
+  float *rest = engine.arena.take<float>(x.columns), *leanings = engine.arena.take<float>(direction_count_);
+  std::copy_n(x.data, x.columns, rest);
+  for (int i = 0; i < direction_count_; ++i) {
+    leanings[i] = kernels_->dot(rest, &directions_[size_t(i) * x.columns], x.columns);
+    kernels_->blend(1, rest, -leanings[i], &directions_[size_t(i) * x.columns], x.columns);
+  }
+  kernels_->make_sign_tables(rest, x.columns, tables);
   engine.for_rows(panels_, panel_bytes_ / 8, [&](int64_t panel) {
     kernels_->multiply_signs(&signs_[panel * panel_bytes_], x.columns, tables, &sizes_[panel * panel_rows],
                              scores + panel * panel_rows);
+    for (int i = 0; i < direction_count_; ++i) {
+      kernels_->blend(1, scores + panel * panel_rows, leanings[i], &leanings_[(panel * direction_count_ + i) * panel_rows], panel_rows);
+    }
   });
 
   const float least = threshold(engine.arena, scores, weight_.rows, candidates_);
@@ -67,7 +75,7 @@ int Shortlist::argmax(Engine& engine, Input x) const {
     if (!(scores[row] < least)) chosen[count++] = row;
   }
   engine.run_rows(engine.product(weight_, x, scores, 1), chosen, count);
-  engine.count_bytes(panels_ * panel_bytes_ + sizes_.size() * sizeof(float));
+  engine.count_bytes(panels_ * panel_bytes_ + (sizes_.size() + leanings_.size()) * sizeof(float));
 
   float* exact = engine.arena.take<float>(count);
   for (int i = 0; i < count; ++i) exact[i] = scores[chosen[i]];

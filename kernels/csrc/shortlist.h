@@ -8,7 +8,9 @@ namespace mtp {
 // matrix itself rescores the best of them. Now and then it misses, so it is for drafts alone.
 class Shortlist {
  public:
-  Shortlist(Engine& engine, const Matrix& weight, int candidates);
+  // Real rows share a `centre`, which shifts every score alike, and lean along a few orthonormal
+  // `directions` [count, columns], which would use up the one bit. Only what is left becomes signs.
+  Shortlist(Engine& engine, const Matrix& weight, int candidates, const float* centre, std::vector<float> directions);
   bool made_by(const Engine& engine) const { return &engine.kernels == kernels_; }
   // -1 if a score is not finite.
   int argmax(Engine& engine, Input x) const;
@@ -21,6 +23,9 @@ class Shortlist {
   const size_t panel_bytes_;
   Buffer<uint8_t> signs_;
   std::vector<float> sizes_;  // per row
+  const std::vector<float> directions_;
+  const int direction_count_;
+  std::vector<float> leanings_;  // [panels, directions, rows of a panel]
 };
 
 }  // namespace mtp

@@ -28,6 +28,14 @@ def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return stacked.view(np.uint8)
 
 
+def _main_directions(sample: Floats, count: int) -> Floats:
+    """Orthonormal rows that span roughly the sample's principal components, by subspace iteration."""
+    basis = np.random.default_rng(0).standard_normal((sample.shape[1], count), np.float32)
+    for _ in range(6):
+        basis = np.linalg.qr(sample.T @ (sample @ basis)).Q
+    return np.ascontiguousarray(basis.T)
+
+
 class NativeOps(Ops):
     name = "cpu"
 
@@ -107,7 +115,10 @@ class NativeOps(Ops):
         return self._engine.argmax(x, weight)
 
     def cheap_argmax(self, weight: Handle, rows: int) -> Callable[[Array], Array]:
-        engine, shortlist = self._engine, _native.Shortlist(self._engine, weight, max(1, rows // 64))
+        engine = self._engine
+        sample = np.nan_to_num(self.embed(weight, np.linspace(0, rows - 1, min(rows, 2048), dtype=np.int32)), posinf=0, neginf=0)
+        centre = sample.mean(0)
+        shortlist = _native.Shortlist(engine, weight, max(1, rows // 64), centre, _main_directions(sample - centre, 8))
         return lambda x: engine.likely_argmax(x, shortlist)
 
     def mlp(self, x: Array, weights: Mlp) -> Array:

@@ -24,9 +24,15 @@ void narrow(Encoding type, const float* x, void* out, int n) {
 }
 
 float dot(const float* x, const float* y, int n) {
-  Floats total{};
-  for (int i = 0; i < n; i += kLanes) total = fma(widen_some(x + i, n - i), widen_some(y + i, n - i), total);
-  return sum(total);
+  Floats totals[4] = {};  // independent sums, as one would wait on each addition
+  int i = 0;
+  for (; i + 4 * kLanes <= n; i += 4 * kLanes) {
+    unroll<4>([&](auto v) MTP_LAMBDA {
+      totals[v.value] = fma(load<Floats>(x + i + v.value * kLanes), load<Floats>(y + i + v.value * kLanes), totals[v.value]);
+    });
+  }
+  for (; i < n; i += kLanes) totals[0] = fma(widen_some(x + i, n - i), widen_some(y + i, n - i), totals[0]);
+  return sum((totals[0] + totals[1]) + (totals[2] + totals[3]));
 }
 
 void normalize(const float* x, const float* gamma, float weight, float eps, float* out, int n) {

@@ -16,14 +16,14 @@ MTP_INLINE int sign_chunks(int columns) { return (columns + kSignChunk - 1) / kS
 size_t sign_panel_bytes(int columns) { return size_t(sign_chunks(columns)) * kLanes * kBytes; }
 size_t sign_tables_bytes(int columns) { return sign_chunks(columns) * sizeof(SignTables); }
 
-// Stores the signs of x - centre as `row` of the panel, and returns that difference's mean size.
-float pack_signs(const float* x, const float* centre, int columns, int row, uint8_t* panel) {
+// Stores the signs of x as `row` of the panel, and returns its values' mean size.
+float pack_signs(const float* x, int columns, int row, uint8_t* panel) {
   uint8_t* out = panel + row % kLanes * 4 + row / kLanes;  // so that sums come out in row order
   Floats total{};
   for (int column = 0; column < columns; column += kSignChunk) {
     Words signs{};
     for (int k = 0, at = column; k < 8 && at < columns; ++k, at += kLanes) {
-      const Words value = (Words)(widen_some(x + at, columns - at) - widen_some(centre + at, columns - at));
+      const Words value = (Words)widen_some(x + at, columns - at);
       signs |= value >> 31 << k;
       total += (Floats)(value & 0x7fffffff);
     }
