@@ -368,11 +368,13 @@ NB_MODULE(_native, m) {
   nb::class_<Shortlist>(m, "Shortlist")
       .def(
           "__init__",
-          [](Shortlist* self, Engine& engine, const Stack& weight, size_t candidates, const Row& centre, const Rows& directions) {
- const size_t columns = weight.only().columns;
- const float* first = shaped(directions, checked(directions.shape(0), 64), columns);
+          [](Shortlist* self, Engine& engine, const Stack& weight, size_t candidates, const Row& centre,
+             const Rows& directions) {
+            const size_t columns = weight.only().columns;
+            const float* first = shaped(directions, checked(directions.shape(0), 64), columns);
             Operation operation(engine);
-            new (self) Shortlist(engine, weight.only(), checked(candidates), copied(centre, columns).data(), {first, first + directions.size()});
+            new (self) Shortlist(engine, weight.only(), checked(candidates), copied(centre, columns).data(),
+                                 {first, first + directions.size()});
           },
           nb::keep_alive<1, 3>());
 

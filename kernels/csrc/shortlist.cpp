@@ -18,7 +18,8 @@ float threshold(Arena& arena, const float* scores, int64_t size, int count) {
 
 }  // namespace
 
-Shortlist::Shortlist(Engine& engine, const Matrix& weight, int candidates, const float* centre, std::vector<float> directions)
+Shortlist::Shortlist(Engine& engine, const Matrix& weight, int candidates, const float* centre,
+                     std::vector<float> directions)
     : kernels_(&engine.kernels),
       weight_(weight),
       candidates_(candidates),
@@ -64,7 +65,8 @@ int Shortlist::argmax(Engine& engine, Input x) const {
     kernels_->multiply_signs(&signs_[panel * panel_bytes_], x.columns, tables, &sizes_[panel * panel_rows],
                              scores + panel * panel_rows);
     for (int i = 0; i < direction_count_; ++i) {
-      kernels_->blend(1, scores + panel * panel_rows, leanings[i], &leanings_[(panel * direction_count_ + i) * panel_rows], panel_rows);
+      kernels_->blend(1, scores + panel * panel_rows, leanings[i],
+                      &leanings_[(panel * direction_count_ + i) * panel_rows], panel_rows);
     }
   });
 

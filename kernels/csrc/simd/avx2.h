@@ -2,7 +2,7 @@
 #pragma once
 
 constexpr int kBytes = 32;
-constexpr int kFloatTileInputs = 3, kPackedTileInputs = 3;
+constexpr int kFloatTileInputs = 3;
 #include "vectors.h"
 #include "x86.h"
 
@@ -21,19 +21,12 @@ MTP_INLINE Bytes shuffle(Bytes table, Bytes index) {
   return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
 }
 
-MTP_INLINE Ints dot_small(Bytes a, Bytes x, Bytes b, Bytes y) {
-  const __m256i pairs =
-      _mm256_add_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)x), _mm256_maddubs_epi16((__m256i)b, (__m256i)y));
-  return (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+MTP_INLINE Shorts pair_products(Bytes codes, Bytes x) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
 }
-
-MTP_INLINE Ints dot_signed(Bytes a, Bytes x, Bytes b, Bytes y) {
-  auto dot = [](__m256i codes, __m256i input) MTP_LAMBDA {
-    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(input, codes));
-    return (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-  };
-  return dot((__m256i)a, (__m256i)x) + dot((__m256i)b, (__m256i)y);
-}
+MTP_INLINE Ints widen_pairs(Shorts x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
+MTP_INLINE Bytes magnitude(Bytes codes) { return (Bytes)_mm256_abs_epi8((__m256i)codes); }
+MTP_INLINE Bytes with_sign(Bytes x, Bytes codes) { return (Bytes)_mm256_sign_epi8((__m256i)x, (__m256i)codes); }
 
 MTP_INLINE Bytes load_first(const void* p, int bytes) {
   if (bytes == 16) return (Bytes)_mm256_zextsi128_si256(load<__m128i>(p));
@@ -49,29 +42,27 @@ MTP_INLINE Bytes load_pieces(const uint8_t* p) {
   return (Bytes)_mm256_set_m128i(load<__m128i>(p + Stride), load<__m128i>(p));
 }
 
-template <int First, int P0, int P1, int P2, int P3>
-MTP_INLINE Bytes pick_pieces(const uint8_t* p) {
-  constexpr int picks[] = {P0, P1, P2, P3};
-  return load_pieces<16 * (picks[First + 1] - picks[First])>(p + 16 * picks[First]);
+template <int First>
+MTP_INLINE Bytes load_alternating(const uint8_t* p) {
+  return load<Bytes>(p);
 }
 
-MTP_INLINE Bytes load_doubled(const uint8_t* p) {
-  return (Bytes)_mm256_permute4x64_epi64(_mm256_castsi128_si256(load<__m128i>(p)), 0x50);
-}
-
+MTP_INLINE Bytes low_words(Bytes a, Bytes b) { return (Bytes)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b); }
+MTP_INLINE Bytes high_words(Bytes a, Bytes b) { return (Bytes)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b); }
 MTP_INLINE Bytes low_halves(Bytes a, Bytes b) { return (Bytes)_mm256_unpacklo_epi64((__m256i)a, (__m256i)b); }
 MTP_INLINE Bytes high_halves(Bytes a, Bytes b) { return (Bytes)_mm256_unpackhi_epi64((__m256i)a, (__m256i)b); }
 
-template <bool Fine>
-MTP_INLINE Floats spread(const float* p, Ints index) {
-  const __m128 values = Fine ? _mm_loadu_ps(p) : (__m128)_mm_cvtsi64_si128(load<int64_t>(p));
-  return _mm256_permutevar8x32_ps(_mm256_castps128_ps256(values), (__m256i)index);
+MTP_INLINE Floats look_up(const float* p, Ints index) {
+  return _mm256_permutevar8x32_ps(load<Floats>(p), (__m256i)index);
 }
+MTP_INLINE Floats add_pieces(Floats x) { return x + (Floats)_mm256_permute2f128_ps(x, x, 1); }
 
-template <int Stride>
-MTP_INLINE Floats spread_f16(const uint8_t* p) {
-  // Loaded 8 bytes early, the second number lands in the upper half.
-  const __m128i both = _mm_blend_epi32(load<__m128i>(p), load<__m128i>(p + Stride - 8), 0xc);
-  const __m128i copies = _mm_setr_epi16(0x100, 0x100, 0x100, 0x100, 0x908, 0x908, 0x908, 0x908);
-  return _mm256_cvtph_ps(_mm_shuffle_epi8(both, copies));
+template <class Format>
+MTP_INLINE Floats gather_f16(const uint8_t* p) {
+  __m128i halves{};
+  unroll<8>([&](auto i) MTP_LAMBDA {
+    constexpr int kLane = decltype(i)::value;
+    halves = _mm_insert_epi16(halves, load<int16_t>(p + Format::parcel(kLane) * Format::kParcelBytes), kLane);
+  });
+  return _mm256_cvtph_ps(halves);
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 constexpr int kBytes = 64;
-constexpr int kFloatTileInputs = 6, kPackedTileInputs = 4;
+constexpr int kFloatTileInputs = 6;
 #include "vectors.h"
 #include "x86.h"
 
@@ -22,31 +22,13 @@ MTP_INLINE Bytes shuffle(Bytes table, Bytes index) {
   return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
 }
 
-// total + (unsigned codes) . (signed input), 4 bytes to a lane
-MTP_INLINE __m512i add_dot(__m512i total, __m512i codes, __m512i input) {
-#ifdef __AVX512VNNI__
-  return _mm512_dpbusd_epi32(total, codes, input);
-#else
-  return _mm512_add_epi32(total, _mm512_madd_epi16(_mm512_maddubs_epi16(codes, input), _mm512_set1_epi16(1)));
-#endif
+MTP_INLINE Shorts pair_products(Bytes codes, Bytes x) {
+  return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x);
 }
-
-MTP_INLINE Ints dot_small(Bytes a, Bytes x, Bytes b, Bytes y) {
-#ifdef __AVX512VNNI__
-  return (Ints)add_dot(add_dot(__m512i{}, (__m512i)a, (__m512i)x), (__m512i)b, (__m512i)y);
-#else
-  const __m512i pairs =
-      _mm512_add_epi16(_mm512_maddubs_epi16((__m512i)a, (__m512i)x), _mm512_maddubs_epi16((__m512i)b, (__m512i)y));
-  return (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
-#endif
-}
-
-MTP_INLINE Ints dot_signed(Bytes a, Bytes x, Bytes b, Bytes y) {
-  auto add = [](__m512i total, __m512i codes, __m512i input) MTP_LAMBDA {
-    const __m512i flipped = _mm512_mask_sub_epi8(input, _mm512_movepi8_mask(codes), __m512i{}, input);
-    return add_dot(total, _mm512_abs_epi8(codes), flipped);
-  };
-  return (Ints)add(add(__m512i{}, (__m512i)a, (__m512i)x), (__m512i)b, (__m512i)y);
+MTP_INLINE Ints widen_pairs(Shorts x) { return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
+MTP_INLINE Bytes magnitude(Bytes codes) { return (Bytes)_mm512_abs_epi8((__m512i)codes); }
+MTP_INLINE Bytes with_sign(Bytes x, Bytes codes) {
+  return (Bytes)_mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)codes), __m512i{}, (__m512i)x);
 }
 
 MTP_INLINE Bytes load_first(const void* p, int bytes) {
@@ -57,39 +39,51 @@ template <int Stride>
 MTP_INLINE Bytes load_pieces(const uint8_t* p) {
   if constexpr (Stride == 16) return load<Bytes>(p);
   if constexpr (Stride == 0) return (Bytes)_mm512_broadcast_i32x4(load<__m128i>(p));
+  if constexpr (Stride % 4 == 0 && Stride > 16 && Stride <= 36) {  // two loads span the pieces
+    constexpr int kSecond = 3 * Stride + 16 - kBytes;
+    const Ints index = constant<Ints, int32_t>([](int i) {
+      const int word = i / 4 * Stride / 4 + i % 4;
+      return word < 16 ? word : 16 + word - kSecond / 4;
+    });
+    return (Bytes)_mm512_permutex2var_epi32(load<__m512i>(p), (__m512i)index, load<__m512i>(p + kSecond));
+  }
   __m512i out = _mm512_castsi128_si512(load<__m128i>(p));
   out = _mm512_inserti32x4(out, load<__m128i>(p + Stride), 1);
   out = _mm512_inserti32x4(out, load<__m128i>(p + 2 * Stride), 2);
   return (Bytes)_mm512_inserti32x4(out, load<__m128i>(p + 3 * Stride), 3);
 }
 
-template <int First, int P0, int P1, int P2, int P3>
-MTP_INLINE Bytes pick_pieces(const uint8_t* p) {
-  const __m512i all = load<__m512i>(p);
-  return (Bytes)_mm512_shuffle_i32x4(all, all, P0 | P1 << 2 | P2 << 4 | P3 << 6);
+template <int First>
+MTP_INLINE Bytes load_alternating(const uint8_t* p) {
+  return (Bytes)_mm512_broadcast_i64x4(load<__m256i>(p));
 }
 
-MTP_INLINE Bytes load_doubled(const uint8_t* p) {
-  const __m512i twice = _mm512_setr_epi64(0, 0, 1, 1, 2, 2, 3, 3);
-  return (Bytes)_mm512_permutexvar_epi64(twice, _mm512_castsi256_si512(load<__m256i>(p)));
-}
-
+MTP_INLINE Bytes low_words(Bytes a, Bytes b) { return (Bytes)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b); }
+MTP_INLINE Bytes high_words(Bytes a, Bytes b) { return (Bytes)_mm512_unpackhi_epi32((__m512i)a, (__m512i)b); }
 MTP_INLINE Bytes low_halves(Bytes a, Bytes b) { return (Bytes)_mm512_unpacklo_epi64((__m512i)a, (__m512i)b); }
 MTP_INLINE Bytes high_halves(Bytes a, Bytes b) { return (Bytes)_mm512_unpackhi_epi64((__m512i)a, (__m512i)b); }
 
-template <bool Fine>
-MTP_INLINE Floats spread(const float* p, Ints index) {
-  const __m512 values = Fine ? _mm512_castps256_ps512(_mm256_loadu_ps(p)) : _mm512_castps128_ps512(_mm_loadu_ps(p));
-  return _mm512_permutexvar_ps((__m512i)index, values);
+MTP_INLINE Floats look_up(const float* p, Ints index) { return _mm512_permutexvar_ps((__m512i)index, load<Floats>(p)); }
+
+MTP_INLINE Floats add_pieces(Floats x) {
+  x += (Floats)_mm512_shuffle_f32x4(x, x, 0x4e);
+  return x + (Floats)_mm512_shuffle_f32x4(x, x, 0xb1);
 }
 
-template <int Stride>
-MTP_INLINE Floats spread_f16(const uint8_t* p) {
-  // One load reaches all four numbers of a short stride, and two loads those of a long one.
-  constexpr bool kShort = 3 * Stride < kBytes;
-  const Shorts index = constant<Shorts, uint16_t>([](int i) { return i / 4 % 4 * Stride / 2; });
-  const __m512i copies = kShort
-                             ? _mm512_permutexvar_epi16((__m512i)index, load<__m512i>(p))
-                             : _mm512_permutex2var_epi16(load<__m512i>(p), (__m512i)index, load<__m512i>(p + kBytes));
-  return _mm512_cvtph_ps(_mm512_castsi512_si256(copies));
+template <class Format>
+MTP_INLINE Floats gather_f16(const uint8_t* p) {
+  // With an odd stride in 16-bit words, the numbers fall on different words of successive vectors.
+  constexpr int kStride = Format::kParcelBytes / 2;
+  static_assert(kStride % 2 == 1);
+  __m512i merged = load<__m512i>(p);
+  unroll<15 * kStride / 32 + 1, 1, 1>([&](auto vector) MTP_LAMBDA {
+    constexpr uint32_t kMask = [] {
+      uint32_t mask = 0;
+      for (int n = 0; n < 16; ++n) mask |= uint32_t(n * kStride / 32 == decltype(vector)::value) << n * kStride % 32;
+      return mask;
+    }();
+    merged = _mm512_mask_loadu_epi16(merged, kMask, p + vector.value * kBytes);
+  });
+  const Shorts index = constant<Shorts, uint16_t>([](int i) { return Format::parcel(i % 16) * kStride % 32; });
+  return _mm512_cvtph_ps(_mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)index, merged)));
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 constexpr int kBytes = 16;
-constexpr int kFloatTileInputs = 5, kPackedTileInputs = 4;
+constexpr int kFloatTileInputs = 5;
 #include "vectors.h"
 
 MTP_INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -21,10 +21,11 @@ MTP_INLINE void store_f16(void* p, Floats x) { store(p, vcvt_f16_f32((float32x4_
 
 MTP_INLINE Bytes shuffle(Bytes table, Bytes index) { return (Bytes)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index); }
 
-MTP_INLINE Ints dot_signed(Bytes a, Bytes x, Bytes b, Bytes y) {
-  const int32x4_t first = vdotq_s32(vdupq_n_s32(0), (int8x16_t)a, (int8x16_t)x);
-  return (Ints)vdotq_s32(first, (int8x16_t)b, (int8x16_t)y);
+template <int Bits, int Count>
+MTP_INLINE Ints dot(const Bytes* codes, const Bytes* x) {
+  int32x4_t total = vdupq_n_s32(0);
+  unroll<Count>([&](auto v) MTP_LAMBDA { total = vdotq_s32(total, (int8x16_t)codes[v.value], (int8x16_t)x[v.value]); });
+  return (Ints)total;
 }
-MTP_INLINE Ints dot_small(Bytes a, Bytes x, Bytes b, Bytes y) { return dot_signed(a, x, b, y); }
 
 #include "one_piece.h"

@@ -14,35 +14,44 @@ MTP_INLINE Bytes load_pieces(const uint8_t* p) {
   return load<Bytes>(p);
 }
 
-// Of the four pieces at p, the ones numbered P0..P3; a narrow vector starts at entry First.
-template <int First, int P0, int P1, int P2, int P3>
-MTP_INLINE Bytes pick_pieces(const uint8_t* p) {
-  constexpr int picks[] = {P0, P1, P2, P3};
-  return load<Bytes>(p + 16 * picks[First]);
+// The two pieces at p in turn, starting with piece First % 2.
+template <int First>
+MTP_INLINE Bytes load_alternating(const uint8_t* p) {
+  return load<Bytes>(p + First % 2 * 16);
 }
 
-// Both halves of piece i are the 8 bytes at p + 8 * i.
-MTP_INLINE Bytes load_doubled(const uint8_t* p) { return (Bytes)(Longs{} + load<uint64_t>(p)); }
+// Per piece: the low two words of a and b, interleaved; the high two.
+MTP_INLINE Bytes low_words(Bytes a, Bytes b) {
+  return (Bytes)Words{((Words)a)[0], ((Words)b)[0], ((Words)a)[1], ((Words)b)[1]};
+}
+MTP_INLINE Bytes high_words(Bytes a, Bytes b) {
+  return (Bytes)Words{((Words)a)[2], ((Words)b)[2], ((Words)a)[3], ((Words)b)[3]};
+}
 
 // Per piece: the low halves of a and b; the high halves.
 MTP_INLINE Bytes low_halves(Bytes a, Bytes b) { return (Bytes)Longs{((Longs)a)[0], ((Longs)b)[0]}; }
 MTP_INLINE Bytes high_halves(Bytes a, Bytes b) { return (Bytes)Longs{((Longs)a)[1], ((Longs)b)[1]}; }
 
-// Lane i is p[index[i]], where index[i] is i / 2 if Fine, else i / 4, i / 8 or i / 16.
-template <bool Fine>
-MTP_INLINE Floats spread(const float* p, Ints) {
-  return Fine ? Floats{p[0], p[0], p[1], p[1]} : splat(p[0]);
+// Lane i is p[index[i]], where each index is below kLanes.
+MTP_INLINE Floats look_up(const float* p, Ints index) {
+  return Floats{p[index[0]], p[index[1]], p[index[2]], p[index[3]]};
+}
+
+// The first piece becomes the sum of all pieces.
+MTP_INLINE Floats add_pieces(Floats x) { return x; }
+
+// Lane i is the FP16 number that leads parcel Format::parcel(i) at p.
+template <class Format>
+MTP_INLINE Floats gather_f16(const uint8_t* p) {
+  Shorts halves{};
+  unroll<4>([&](auto i)
+                MTP_LAMBDA { halves[i.value] = load<uint16_t>(p + Format::parcel(i.value) * Format::kParcelBytes); });
+  return load_f16(&halves);
 }
 
 MTP_INLINE float read_f16(const uint8_t* p) {
   const uint64_t alone = load<uint16_t>(p);
   return load_f16(&alone)[0];
-}
-
-// Every lane of piece i is the FP16 number at p + i * Stride.
-template <int Stride>
-MTP_INLINE Floats spread_f16(const uint8_t* p) {
-  return splat(read_f16(p));
 }
 
 // out[i] = scale * (signed byte i of `bytes`), for 8 bytes.

@@ -2,7 +2,7 @@
 #pragma once
 
 constexpr int kBytes = 16;
-constexpr int kFloatTileInputs = 2, kPackedTileInputs = 1;  // activation rows to a tile
+constexpr int kFloatTileInputs = 2;  // activation rows to a tile of float products
 #include "vectors.h"
 
 MTP_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -50,15 +50,19 @@ MTP_INLINE Bytes shuffle(Bytes table, Bytes index) {
   return out;
 }
 
-// Per lane, the sum of its 4 products in a . x and its 4 in b . y. x and y are in -127..127.
-// dot_small takes codes in 0..63, dot_signed in -128..127.
-MTP_INLINE Ints dot_signed(Bytes a, Bytes x, Bytes b, Bytes y) {
+// Per lane, the sum of its 4 products in each of Count pairs of vectors. x is in -127..127, and
+// codes are unsigned of at most Bits bits, or signed if Bits is 8.
+template <int Bits, int Count>
+MTP_INLINE Ints dot(const Bytes* codes, const Bytes* x) {
   typedef int16_t Signed __attribute__((vector_size(kBytes)));
-  auto widen_pairs = [](Signed p) { return ((Ints)((Words)p << 16) >> 16) + ((Ints)p >> 16); };
   auto even = [](Bytes v) { return (Signed)((Shorts)v << 8) >> 8; };
   auto odd = [](Bytes v) { return (Signed)v >> 8; };
-  return widen_pairs(even(a) * even(x) + odd(a) * odd(x)) + widen_pairs(even(b) * even(y) + odd(b) * odd(y));
+  Ints total{};
+  for (int v = 0; v < Count; ++v) {
+    const Signed pairs = even(codes[v]) * even(x[v]) + odd(codes[v]) * odd(x[v]);
+    total += ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16);
+  }
+  return total;
 }
-MTP_INLINE Ints dot_small(Bytes a, Bytes x, Bytes b, Bytes y) { return dot_signed(a, x, b, y); }
 
 #include "one_piece.h"

@@ -13,3 +13,32 @@ MTP_INLINE void scale_bytes(uint64_t bytes, float scale, float* out) {
   const __m256i wide = _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(int64_t(bytes)));
   _mm256_storeu_ps(out, _mm256_mul_ps(_mm256_cvtepi32_ps(wide), _mm256_set1_ps(scale)));
 }
+
+// Each width defines these: sums of neighbouring products of unsigned codes and signed x, sums of
+// neighbouring 16-bit numbers, absolute values, and x with the codes' signs.
+MTP_INLINE Shorts pair_products(Bytes codes, Bytes x);
+MTP_INLINE Ints widen_pairs(Shorts x);
+MTP_INLINE Bytes magnitude(Bytes codes);
+MTP_INLINE Bytes with_sign(Bytes x, Bytes codes);
+
+template <int Bits, int Count>
+MTP_INLINE Ints dot(const Bytes* codes, const Bytes* x) {
+  auto code = [&](int v) MTP_LAMBDA { return Bits == 8 ? magnitude(codes[v]) : codes[v]; };
+  auto input = [&](int v) MTP_LAMBDA { return Bits == 8 ? with_sign(x[v], codes[v]) : x[v]; };
+  Ints total{};
+#ifdef __AVX512VNNI__
+  unroll<Count>([&](auto v) MTP_LAMBDA {
+    total = (Ints)_mm512_dpbusd_epi32((__m512i)total, (__m512i)code(v.value), (__m512i)input(v.value));
+  });
+#else
+  constexpr int kSafe = Bits <= 4 ? 8 : Bits == 5 ? 4 : Bits == 6 ? 2 : 1;  // sums that 16 bits hold
+  constexpr int kRun = kSafe < Count ? kSafe : Count;
+  unroll<Count, kRun>([&](auto first) MTP_LAMBDA {
+    Shorts pairs{};
+    unroll<kRun>([&](auto v)
+                     MTP_LAMBDA { pairs += pair_products(code(first.value + v.value), input(first.value + v.value)); });
+    total += widen_pairs(pairs);
+  });
+#endif
+  return total;
+}

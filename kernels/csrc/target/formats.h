@@ -1,56 +1,93 @@
 // Packed weight formats. Each unpacks into one common form, over which the products are written.
 //
-// A block is 32 consecutive weights. Its codes unpack into one piece of each of two byte vectors,
-// `a` and `b`: slot j (0..15 in a, 16..31 in b) holds weight order(j) of the block. So a 4-byte
-// lane of a and b together covers 8 weights, which always share a scale:
+// A row is cut into units of 512 weights, and a unit into 16 parcels of 32, one for each lane of a
+// vector (narrow vectors take a unit in several parts). A parcel's codes lie in that lane of eight
+// byte vectors: slot 4v + c is byte c of vector v. So 32 products add up as integers before one
+// conversion to float, and a lane needs one scale, or one for each half if the format is kSplit:
 //
 //     weight = scale * (code - kZero) + offset
-//
-// A unit is the kBlocks blocks that one turn of a loop unpacks.
 #pragma once
 
+constexpr int kUnit = 512, kParcels = 16;
+
 struct Codes {
-  Bytes a, b;
+  Bytes low, high;  // a piece holds slots 0..15 of a parcel; slots 16..31
 };
 
-// One row's scales and offsets as floats, a pair per group, followed by zeros.
+// One row's scales and offsets as floats, in groups of Format::group weights, followed by zeros.
 struct RowScales {
-  alignas(64) float scale[kMaxPackedColumns / 16 + 2 * kLanes];
-  alignas(64) float offset[kMaxPackedColumns / 32 + 2 * kLanes];
-};
-
-struct FormatDefaults {
-  static constexpr int kBlocks = 4;
-  static constexpr int kZero = 0;
-  static constexpr bool kSigned = false;  // else codes are in 0..63
-  static constexpr bool kOffsets = false;
-  static constexpr bool kScaleInBlock = false;  // an FP16 scale leads each block; no RowScales
-  static constexpr bool kFine = false;          // a scale per 16 weights
-  static constexpr int kOverread = 0;           // bytes read past the end of a unit
-  static constexpr int order(int slot) { return slot; }
-  static int group(const Matrix&) { return 32; }
-  static void read_scales(const Matrix&, int64_t, RowScales&) {}
+  alignas(64) float scale[kMaxPackedColumns / 32 + 2 * kParcels];
+  alignas(64) float second[kMaxPackedColumns / 32 + 2 * kParcels];  // the offsets, or Q6_K's other scales
 };
 
 MTP_INLINE Bytes shift_right(Bytes x, int bits) { return (Bytes)((Words)x >> bits); }
 MTP_INLINE Bytes shift_left(Bytes x, int bits) { return (Bytes)((Words)x << bits); }
 MTP_INLINE Codes nibbles(Bytes x) { return {x & 15, shift_right(x, 4) & 15}; }
 
-// Shifts the piece for block n right by (n / Every * Bits) % 8.
-template <int Block, int Every, int Bits>
-MTP_INLINE Bytes shift_by_block(Bytes x) {
-  return (Bytes)((Words)x >> constant<Words, uint32_t>([](int i) { return (Block + i / 4) / Every * Bits % 8; }));
+// Within each piece, word s of out[w] is word w of in[s].
+MTP_INLINE void transpose(const Bytes (&in)[4], Bytes* out) {
+  const Bytes a = low_words(in[0], in[1]), b = high_words(in[0], in[1]);
+  const Bytes c = low_words(in[2], in[3]), d = high_words(in[2], in[3]);
+  out[0] = low_halves(a, c), out[1] = high_halves(a, c), out[2] = low_halves(b, d), out[3] = high_halves(b, d);
 }
+
+// From read(Index<first parcel>), which gives the Codes of kPieces consecutive parcels.
+template <int First, class Read>
+MTP_INLINE void from_pieces(Bytes* out, Read read) {
+  Bytes low[4], high[4];
+  unroll<4>([&](auto s) MTP_LAMBDA {
+    const Codes codes = read(Index<First + decltype(s)::value * kPieces>{});
+    low[s.value] = codes.low, high[s.value] = codes.high;
+  });
+  transpose(low, out);
+  transpose(high, out + 4);
+}
+
+// The same for parcels that are 16 bytes of nibbles, which are cheaper to transpose still packed.
+template <class Read>
+MTP_INLINE void from_nibbles(Bytes* out, Read read) {
+  const Bytes packed[4] = {read(0), read(1), read(2), read(3)};
+  transpose(packed, out);
+  unroll<4>([&](auto v) MTP_LAMBDA {
+    const Codes codes = nibbles(out[v.value]);
+    out[v.value] = codes.low, out[4 + v.value] = codes.high;
+  });
+}
+
+// Shifts parcel n's piece right by 2 * (n / 2 % Period).
+template <int First, int Period>
+MTP_INLINE Bytes shift_by_pair(Bytes x) {
+  return (Bytes)((Words)x >> constant<Words, uint32_t>([](int i) { return (First + i / 4) / 2 % Period * 2; }));
+}
+
+struct FormatDefaults {
+  static constexpr int kZero = 0;
+  static constexpr bool kOffsets = false;
+  static constexpr bool kScaleInBlock = false;  // an FP16 scale leads each parcel; no RowScales
+  static constexpr bool kSplit = false;
+  static constexpr int kOverread = 0;  // bytes read past the end of a unit
+  static constexpr int parcel(int lane) { return lane % 4 * kPieces + lane / 4; }
+  static constexpr int weight(int parcel, int slot) { return 32 * parcel + slot; }  // within the unit
+  static constexpr int scale_of(int parcel, int) { return parcel; }                 // with groups of 32
+  static int group(const Matrix&) { return 32; }
+  static void read_scales(const Matrix&, int64_t, RowScales&) {}
+};
+
+// The lanes' parcels where a piece holds two, or where it loads every other one.
+constexpr int paired_parcel(int lane) { return lane % 4 / 2 * 2 * kPieces + lane % 2 + lane / 4 * 2; }
 
 // MLX affine: a row is one little-endian bit stream; scales and biases are separate arrays.
 template <int Bits>
 struct Affine : FormatDefaults {
-  static constexpr int kBlockBytes = 4 * Bits, kUnitBytes = 4 * kBlockBytes;
-  static constexpr bool kOffsets = true, kSigned = Bits == 8;
+  static constexpr int kBits = Bits;  // of a code; 8 means that it is signed
+  static constexpr int kParcelBytes = 4 * Bits, kUnitBytes = kParcels * kParcelBytes;
+  static constexpr bool kOffsets = true;
   static constexpr int kOverread = Bits == 3 ? 4 : 0;
 
-  static constexpr int order(int slot) {
-    return Bits == 4 ? slot % 16 * 2 + slot / 16 : Bits == 2 ? slot % 8 * 4 + slot / 8 : slot;
+  static constexpr int parcel(int lane) { return Bits == 2 ? paired_parcel(lane) : FormatDefaults::parcel(lane); }
+  static constexpr int weight(int parcel, int slot) {
+    if (Bits == 2) return 32 * parcel + slot / 16 * 16 + slot % 4 * 4 + slot / 4 % 4;
+    return 32 * parcel + (Bits == 4 ? slot % 16 * 2 + slot / 16 : slot);
   }
   static int group(const Matrix& w) { return w.group; }
 
@@ -65,7 +102,7 @@ struct Affine : FormatDefaults {
         const Floats scale = widen_some<kType>(w.scales + at, groups - i);
         const Floats bias = widen_some<kType>(w.biases + at, groups - i);
         store(out.scale + i, scale);
-        store(out.offset + i, kSigned ? fma(scale, splat(128), bias) : bias);
+        store(out.second + i, Bits == 8 ? fma(scale, splat(128), bias) : bias);
       }
     });
   }
@@ -81,132 +118,152 @@ struct Affine : FormatDefaults {
     return (Bytes)((pairs >> (16 - 2 * Bits) & kLow) | (pairs >> (8 - Bits) & kHigh));
   }
 
-  template <int Block>
-  static MTP_INLINE Codes codes(const uint8_t* unit) {
-    const uint8_t* p = unit + Block * kBlockBytes;
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out) {
+    const uint8_t* part = unit + First * kParcelBytes;
     if constexpr (Bits == 2) {
-      const Longs twice = (Longs)load_doubled(p);
-      const Bytes low = (Bytes)(twice >> constant<Longs, uint64_t>([](int i) { return i % 2 * 2; }));
-      return {low & 3, shift_right(low, 4) & 3};
-    } else if constexpr (Bits == 3) {
-      const Bytes x = load_pieces<kBlockBytes>(p);
-      return {straddling<0>(x), straddling<6>(x)};
+      const Bytes a = load<Bytes>(part), b = load<Bytes>(part + kBytes), c = low_words(a, b), d = high_words(a, b);
+      const Bytes words[2] = {low_words(c, d), high_words(c, d)};
+      unroll<8>([&](auto v) MTP_LAMBDA { out[v.value] = shift_right(words[v.value / 4], v.value % 4 * 2) & 3; });
     } else if constexpr (Bits == 4) {
-      return nibbles(load<Bytes>(p));
-    } else if constexpr (Bits == 8) {
-      return {load_pieces<32>(p) ^ 0x80, load_pieces<32>(p + 16) ^ 0x80};
+      from_nibbles(out, [&](int s) MTP_LAMBDA { return load<Bytes>(part + s * kBytes); });
     } else {
-      return {straddling<0>(load_pieces<kBlockBytes>(p)),
-              straddling<16 - 2 * Bits>(load_pieces<kBlockBytes>(p + kBlockBytes - 16))};
+      from_pieces<First>(out, [&](auto first) MTP_LAMBDA -> Codes {
+        const uint8_t* p = unit + first.value * kParcelBytes;
+        const Bytes start = load_pieces<kParcelBytes>(p);
+        if constexpr (Bits == 3) {
+          return {straddling<0>(start), straddling<6>(start)};
+        } else if constexpr (Bits == 8) {
+          return {start ^ 0x80, load_pieces<32>(p + 16) ^ 0x80};
+        } else {
+          return {straddling<0>(start), straddling<16 - 2 * Bits>(load_pieces<kParcelBytes>(p + kParcelBytes - 16))};
+        }
+      });
     }
   }
 };
 
-// The rest are GGUF's. Q4_0: scale, 16 bytes of nibbles.
+// The rest are GGUF's. Q4_0: a scale, then 16 bytes of nibbles.
 struct Q4_0 : FormatDefaults {
-  static constexpr int kBlockBytes = 18, kUnitBytes = 72, kZero = 8;
+  static constexpr int kBits = 4, kParcelBytes = 18, kUnitBytes = kParcels * 18, kZero = 8;
   static constexpr bool kScaleInBlock = true;
-  template <int Block>
-  static MTP_INLINE Codes codes(const uint8_t* unit) {
-    return nibbles(load_pieces<18>(unit + 18 * Block + 2));
+  static constexpr int parcel(int lane) { return paired_parcel(lane); }  // a stride of whole words loads faster
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out) {
+    from_nibbles(out, [&](int s) MTP_LAMBDA { return load_pieces<36>(unit + 18 * (First + parcel(s)) + 2); });
   }
 };
 
-// Scale, 32 signed bytes.
+// A scale, then 32 signed bytes.
 struct Q8_0 : FormatDefaults {
-  static constexpr int kBlockBytes = 34, kUnitBytes = 136;
-  static constexpr bool kScaleInBlock = true, kSigned = true;
-  template <int Block>
-  static MTP_INLINE Codes codes(const uint8_t* unit) {
-    return {load_pieces<34>(unit + 34 * Block + 2), load_pieces<34>(unit + 34 * Block + 18)};
+  static constexpr int kBits = 8, kParcelBytes = 34, kUnitBytes = kParcels * 34;
+  static constexpr bool kScaleInBlock = true;
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out) {
+    from_pieces<First>(out, [&](auto first) MTP_LAMBDA -> Codes {
+      return {load_pieces<34>(unit + 34 * first.value + 2), load_pieces<34>(unit + 34 * first.value + 18)};
+    });
   }
 };
 
-// Q4_K and Q5_K: two FP16 factors, 12 bytes of 6-bit scales and minimums, Q5_K's 32 bytes of fifth
-// bits, then 128 bytes of nibbles in which each 32 bytes hold two blocks.
+// Q4_K and Q5_K, per 256 weights: two FP16 factors, 12 bytes of 6-bit scales and minimums, Q5_K's 32
+// bytes of fifth bits, then 128 bytes of nibbles in which each 32 bytes hold two groups.
 template <int Bits>
 struct QK : FormatDefaults {
-  static constexpr int kBlocks = 8, kUnitBytes = 16 + 32 * Bits;
-  static constexpr bool kOffsets = true;
+  static constexpr int kBits = Bits, kBlockBytes = 16 + 32 * Bits, kUnitBytes = 2 * kBlockBytes;
+  static constexpr bool kOffsets = true, kSplit = true;
+  static constexpr int weight(int parcel, int slot) {
+    return parcel / 2 * 64 + slot / 16 * 32 + parcel % 2 * 16 + slot % 16;
+  }
+  static constexpr int scale_of(int parcel, int half) { return parcel / 2 * 2 + half; }
 
   static MTP_INLINE void read_scales(const Matrix& w, int64_t row, RowScales& out) {
     const uint8_t* p = w.data + row * w.row_bytes;
-    for (int block = 0; block < w.columns / 32; block += 8, p += kUnitBytes) {
+    for (int group = 0; group < w.columns / 32; group += 8, p += kBlockBytes) {
       const uint32_t scales = load<uint32_t>(p + 4), minimums = load<uint32_t>(p + 8), rest = load<uint32_t>(p + 12);
       auto join = [](uint32_t first, uint32_t low) {
         return (first & 0x3f3f3f3f) | uint64_t((low & 0x0f0f0f0f) | (first >> 2 & 0x30303030)) << 32;
       };
-      scale_bytes(join(scales, rest), read_f16(p), out.scale + block);
-      scale_bytes(join(minimums, rest >> 4), -read_f16(p + 2), out.offset + block);
+      scale_bytes(join(scales, rest), read_f16(p), out.scale + group);
+      scale_bytes(join(minimums, rest >> 4), -read_f16(p + 2), out.second + group);
     }
   }
 
-  template <int Block>
-  static MTP_INLINE Codes codes(const uint8_t* unit) {
-    const uint8_t* low = unit + kUnitBytes - 128 + Block / 4 * 64;
-    Codes out{shift_by_block<Block, 1, 4>(pick_pieces<Block % 4, 0, 0, 2, 2>(low)) & 15,
-              shift_by_block<Block, 1, 4>(pick_pieces<Block % 4, 1, 1, 3, 3>(low)) & 15};
-    if constexpr (Bits == 5) {
-      out.a |= shift_left(shift_by_block<Block, 1, 1>(load_pieces<0>(unit + 16)), 4) & 16;
-      out.b |= shift_left(shift_by_block<Block, 1, 1>(load_pieces<0>(unit + 32)), 4) & 16;
+  static MTP_INLINE Bytes low_bits(const uint8_t* unit, int parcel) {
+    return load<Bytes>(unit + (parcel / 8 + 1) * kBlockBytes - 128 + parcel % 8 * 16);
+  }
+
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out) {
+    if constexpr (Bits == 4) {
+      from_nibbles(out, [&](int s) MTP_LAMBDA { return low_bits(unit, First + s * kPieces); });
+    } else {
+      from_pieces<First>(out, [&](auto first) MTP_LAMBDA -> Codes {
+        constexpr int kAt = decltype(first)::value;
+        const Codes low = nibbles(low_bits(unit, kAt));
+        const Bytes high = shift_by_pair<kAt, 4>(load_alternating<kAt>(unit + kAt / 8 * kBlockBytes + 16));
+        return {low.low | (shift_left(high, 4) & 16), low.high | (shift_left(high, 3) & 16)};
+      });
     }
-    return out;
   }
 };
 
-// 128 bytes of nibbles, 64 of upper bit pairs, 16 signed scales, an FP16 factor.
+// Per 256 weights: 128 bytes of nibbles, 64 of upper bit pairs, a signed scale per 16, an FP16 factor.
 struct Q6_K : FormatDefaults {
-  static constexpr int kBlocks = 8, kUnitBytes = 210, kZero = 32;
-  static constexpr bool kFine = true;
-  static constexpr int order(int slot) { return slot % 8 + slot / 16 * 8 + slot / 8 % 2 * 16; }
-  static int group(const Matrix&) { return 16; }
+  static constexpr int kBits = 6, kBlockBytes = 210, kUnitBytes = 420, kZero = 32;
+  static constexpr bool kSplit = true;
+  static constexpr int weight(int parcel, int slot) {
+    return parcel / 4 * 128 + slot / 16 * 64 + parcel % 4 * 16 + slot % 16;
+  }
 
   static MTP_INLINE void read_scales(const Matrix& w, int64_t row, RowScales& out) {
     const uint8_t* p = w.data + row * w.row_bytes;
-    for (int group = 0; group < w.columns / 16; group += 16, p += kUnitBytes) {
-      const float factor = read_f16(p + 208);
-      scale_bytes(load<uint64_t>(p + 192), factor, out.scale + group);
-      scale_bytes(load<uint64_t>(p + 200), factor, out.scale + group + 8);
+    for (int parcel = 0; parcel < w.columns / 32; parcel += 8, p += kBlockBytes) {
+      auto join = [&](int at) { return load<uint32_t>(p + at) | uint64_t(load<uint32_t>(p + at + 8)) << 32; };
+      scale_bytes(join(192), read_f16(p + 208), out.scale + parcel);
+      scale_bytes(join(196), read_f16(p + 208), out.second + parcel);
     }
   }
 
-  template <int Block>
-  static MTP_INLINE Codes codes(const uint8_t* unit) {
-    const uint8_t *low = unit + Block / 4 * 64, *high = unit + 128 + Block / 4 * 32;
-    auto join = [](Bytes nibble, Bytes pair) MTP_LAMBDA {
-      return (shift_by_block<Block, 2, 4>(nibble) & 15) | (shift_left(shift_by_block<Block, 1, 2>(pair), 4) & 48);
-    };
-    const Bytes first = join(pick_pieces<Block % 4, 0, 2, 0, 2>(low), load_pieces<0>(high));
-    const Bytes second = join(pick_pieces<Block % 4, 1, 3, 1, 3>(low), load_pieces<0>(high + 16));
-    return {low_halves(first, second), high_halves(first, second)};
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out) {
+    from_pieces<First>(out, [&](auto first) MTP_LAMBDA -> Codes {
+      constexpr int kAt = decltype(first)::value;
+      const uint8_t* block = unit + kAt / 8 * kBlockBytes;
+      const Codes low = nibbles(load<Bytes>(block + kAt % 8 * 16));
+      const Bytes high = shift_by_pair<kAt, 2>(load_alternating<kAt>(block + 128 + kAt % 8 / 4 * 32));
+      return {low.low | (shift_left(high, 4) & 48), low.high | (high & 48)};
+    });
   }
 };
 
-// An FP16 factor, 6-bit scales split over 2 and 4 bytes, then nibbles that index a fixed table.
+// Per 256 weights: an FP16 factor, 6-bit scales split over 2 and 4 bytes, then nibbles that index a table.
 struct IQ4_XS : FormatDefaults {
-  static constexpr int kBlocks = 8, kUnitBytes = 136;
-  static constexpr bool kSigned = true;
+  static constexpr int kBits = 8, kBlockBytes = 136, kUnitBytes = 272;
 
   static MTP_INLINE void read_scales(const Matrix& w, int64_t row, RowScales& out) {
     const uint8_t* p = w.data + row * w.row_bytes;
-    for (int block = 0; block < w.columns / 32; block += 8, p += kUnitBytes) {
+    for (int group = 0; group < w.columns / 32; group += 8, p += kBlockBytes) {
       uint64_t low = load<uint32_t>(p + 4), high = load<uint16_t>(p + 2);
       low = (low | low << 16) & 0x0000ffff0000ffff, high = (high | high << 24) & 0x000000ff000000ff;
       low = (low | low << 8) & 0x00ff00ff00ff00ff, high = (high | high << 12) & 0x000f000f000f000f;
       low = (low | low << 4) & 0x0f0f0f0f0f0f0f0f, high = (high | high << 6) & 0x0303030303030303;
       const uint64_t minus_32 = ((low | high << 4) + 0x6060606060606060) ^ 0x8080808080808080;
-      scale_bytes(minus_32, read_f16(p), out.scale + block);
+      scale_bytes(minus_32, read_f16(p), out.scale + group);
     }
   }
 
-  template <int Block>
-  static MTP_INLINE Codes codes(const uint8_t* unit) {
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out) {
     const Bytes levels = constant<Bytes, int8_t>([](int i) {
       constexpr int kLevels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
       return kLevels[i % 16];
     });
-    const Codes index = nibbles(load<Bytes>(unit + 8 + 16 * Block));
-    return {shuffle(levels, index.a), shuffle(levels, index.b)};
+    from_nibbles(out, [&](int s) MTP_LAMBDA {
+      const int parcel = First + s * kPieces;
+      return load<Bytes>(unit + parcel / 8 * kBlockBytes + 8 + parcel % 8 * 16);
+    });
+    unroll<8>([&](auto v) MTP_LAMBDA { out[v.value] = shuffle(levels, out[v.value]); });
   }
 };
 

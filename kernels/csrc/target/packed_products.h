@@ -1,42 +1,38 @@
 // Packed weights times activations quantized to 8 bits, and packed rows decoded to floats.
 #pragma once
 
-// The activations that meet one vector of codes. A row is its steps, then its sum per group.
-struct Step {
-  Bytes a, b;
-  Floats scale;
-  Floats zero;  // -kZero * (the lane's sum)
+// The activations that meet one part of a unit, laid out as its codes unpack. A row is its parts,
+// then its sum per group.
+template <class Format>
+struct Part {
+  static constexpr int kHalves = Format::kSplit ? 2 : 1;
+  Bytes codes[8];
+  Floats scale[kHalves];
+  Floats zero[Format::kZero ? kHalves : 0];  // -kZero * (the lane's sum)
 };
 
-MTP_INLINE int padded_blocks(int columns) { return (columns + 255) / 256 * 8; }
+MTP_INLINE int parts_in(int columns) { return (columns + 32 * kLanes - 1) / (32 * kLanes); }
 
-size_t quantized_bytes(int columns) {
-  const size_t blocks = padded_blocks(columns);
-  return blocks / kPieces * sizeof(Step) + (blocks + 15) / 16 * 64;
-}
+size_t quantized_bytes(int columns) { return size_t(parts_in(columns)) * sizeof(Part<Q6_K>) + 64; }
 
-// Index vector for spread(): lane i reads the scale of the group that holds its 8 weights.
-MTP_INLINE Ints group_of_lane(int group) {
-  return constant<Ints, int32_t>([](int i) { return 8 * i; }) >> __builtin_ctz(group);
-}
+// For each byte of a unit's unpacked codes, the weight that it holds.
+template <class Format>
+struct Order {
+  uint16_t weight[kUnit];
+  constexpr Order() : weight() {
+    for (int at = 0; at < kUnit; ++at) {
+      const int part = at / (8 * kBytes), vector = at / kBytes % 8, lane = at % kBytes / 4;
+      weight[at] = uint16_t(Format::weight(part * kLanes + Format::parcel(lane), 4 * vector + at % 4));
+    }
+  }
+  static constexpr int kRun = Format::weight(0, 1) == 1 ? 4 : 1;  // bytes that stay together
+};
 
-// Moves bytes between a block's natural order and its slots. Returns slots (or weights) 16 * Half on.
-template <class Format, bool ToSlots, int Half>
-MTP_INLINE Bytes reorder(Bytes first, Bytes second) {
-  if constexpr (Format::order(1) == 1 && Format::order(8) == 8) return Half ? second : first;
-  static constexpr auto source = [](int i) {
-    const int wanted = 16 * Half + i % 16;
-    if (ToSlots) return Format::order(wanted);
-    int slot = 0;
-    while (Format::order(slot) != wanted) ++slot;
-    return slot;
-  };
-  return shuffle(first, constant<Bytes, uint8_t>([](int i) { return source(i) < 16 ? source(i) : 128; })) |
-         shuffle(second, constant<Bytes, uint8_t>([](int i) { return source(i) < 16 ? 128 : source(i) - 16; }));
-}
+template <class Format>
+constexpr Order<Format> kOrder;
 
-// Returns the block's scale, which is NaN if any input is not finite.
-MTP_INLINE float quantize_block(const float* x, uint8_t* out) {
+// Returns the block's scale, which is NaN if any input is not finite. `total` is the codes' sum.
+MTP_INLINE float quantize_block(const float* x, uint8_t* out, float& total) {
   typedef uint8_t Narrow __attribute__((vector_size(kLanes)));
   Floats top{}, poison{};
   for (int i = 0; i < 32; i += kLanes) {
@@ -45,156 +41,195 @@ MTP_INLINE float quantize_block(const float* x, uint8_t* out) {
     poison += value - value;
   }
   const float size = largest(top), inverse = size > 1e-30f ? 127 / size : 0;
+  Floats whole{};
   for (int i = 0; i < 32; i += kLanes) {
-    store(out + i, __builtin_convertvector((Words)(load<Floats>(x + i) * inverse + kRounder), Narrow));
+    const Floats shifted = load<Floats>(x + i) * inverse + kRounder;
+    store(out + i, __builtin_convertvector((Words)shifted, Narrow));
+    whole += shifted - kRounder;
   }
+  total = sum(whole);
   return size / 127 + sum(poison);
 }
 
 template <class Format>
-void quantize_as(const Matrix& w, const float* x, uint8_t* out) {
-  const int blocks = padded_blocks(w.columns), group_shift = __builtin_ctz(Format::group(w));
-  Step* steps = reinterpret_cast<Step*>(out);
-  float* sums = reinterpret_cast<float*>(steps + blocks / kPieces);
-  if (Format::kOffsets) __builtin_memset(sums, 0, (blocks + 15) / 16 * 64);
-  for (int block = 0; block < blocks; block += kPieces) {
-    uint8_t codes[32 * kPieces] = {};
-    float scales[4] = {};
-    for (int i = 0; i < kPieces && 32 * (block + i) < w.columns; ++i) {
-      scales[i] = quantize_block(x + 32 * (block + i), codes + 32 * i);
-    }
-    const Bytes first = load_pieces<32>(codes), second = load_pieces<32>(codes + 16), ones = Bytes{} + 1;
-    Step& step = steps[block / kPieces];
-    step.a = reorder<Format, true, 0>(first, second);
-    step.b = reorder<Format, true, 1>(first, second);
-    step.scale = spread<false>(scales, group_of_lane(32));
-    const Ints lanes = dot_small(ones, step.a, ones, step.b);
-    step.zero = __builtin_convertvector(lanes * -Format::kZero, Floats) * step.scale;
-    for (int i = 0; Format::kOffsets && i < kPieces; ++i) {
-      const int total = lanes[4 * i] + lanes[4 * i + 1] + lanes[4 * i + 2] + lanes[4 * i + 3];
-      sums[32 * (block + i) >> group_shift] += total * scales[i];
-    }
-  }
-}
-
-// Walks the units of Rows weight rows together. The last unit comes from a zero-padded copy if it
-// is partial, or if unpacking it would read past the row.
-template <class Format, int Rows, class Body>
-MTP_INLINE void for_each_unit(const Matrix& w, const int64_t (&rows)[Rows], Body&& body) {
-  const uint8_t* units[Rows];
-  unroll<Rows>([&](auto r) MTP_LAMBDA { units[r.value] = w.data + rows[r.value] * w.row_bytes; });
-  uint8_t copies[Rows][Format::kUnitBytes + Format::kOverread];
-  int64_t left = w.row_bytes;
-  for (int block = 0; left > 0; block += Format::kBlocks, left -= Format::kUnitBytes) {
-    if (Format::kBlocks == 4 && __builtin_expect(left < int64_t(sizeof copies[0]), 0)) {
-      unroll<Rows>([&](auto r) MTP_LAMBDA {
-        __builtin_memset(copies[r.value], 0, sizeof copies[0]);
-        for (int i = 0; i < left; i += 2) store(copies[r.value] + i, load<uint16_t>(units[r.value] + i));
-        units[r.value] = copies[r.value];
-      });
-    }
-    body(units, block);
-    unroll<Rows>([&](auto r) MTP_LAMBDA { units[r.value] += Format::kUnitBytes; });
-  }
-}
-
-template <class Format, int Block>
-MTP_INLINE Floats lane_scales(const uint8_t* unit, const float* scales, int block, int group_shift, Ints index) {
-  if constexpr (Format::kScaleInBlock)
-    return spread_f16<Format::kBlockBytes>(unit + Block * Format::kBlockBytes);
-  else
-    return spread<Format::kFine>(scales + (32 * (block + Block) >> group_shift), index);
+MTP_INLINE Ints dot_half(const Bytes* codes, const Bytes* x, int half) {
+  constexpr int kVectors = Format::kSplit ? 4 : 8;
+  return dot<Format::kBits, kVectors>(codes + half * kVectors, x + half * kVectors);
 }
 
 template <class Format>
-MTP_INLINE void clear_padding(const Matrix& w, RowScales& row) {
-  const int groups = w.columns / Format::group(w);
-  __builtin_memset(row.scale + groups, 0, 2 * kBytes);
-  if (Format::kOffsets) __builtin_memset(row.offset + groups, 0, 2 * kBytes);
+void quantize_as(const Matrix& w, const float* x, uint8_t* out) {
+  const int count = parts_in(w.columns), group_shift = __builtin_ctz(Format::group(w));
+  Part<Format>* parts = reinterpret_cast<Part<Format>*>(out);
+  float* sums = reinterpret_cast<float*>(parts + count);
+  if (Format::kOffsets) __builtin_memset(sums, 0, count * kBytes);
+  for (int part = 0; part < count; ++part) {
+    const int first = part * 32 * kLanes;
+    uint8_t codes[32 * kLanes] = {};
+    float scales[kLanes] = {};
+    for (int block = 0; block < kLanes && first + 32 * block < w.columns; ++block) {
+      float total;
+      scales[block] = quantize_block(x + first + 32 * block, codes + 32 * block, total);
+      if (Format::kOffsets) sums[(first + 32 * block) >> group_shift] += total * scales[block];
+    }
+    Part<Format>& made = parts[part];
+    for (int at = 0; at < 32 * kLanes; at += Order<Format>::kRun) {
+      __builtin_memcpy(reinterpret_cast<uint8_t*>(made.codes) + at, codes + kOrder<Format>.weight[at],
+                       Order<Format>::kRun);
+    }
+    unroll<Part<Format>::kHalves>([&](auto half) MTP_LAMBDA {
+      constexpr int kHalf = decltype(half)::value;
+      made.scale[kHalf] = look_up(scales, constant<Ints, int32_t>([](int lane) {
+                                    return Format::weight(Format::parcel(lane), 16 * kHalf) / 32;
+                                  }));
+      if constexpr (Format::kZero != 0) {
+        Bytes ones[8];
+        for (Bytes& vector : ones) vector = Bytes{} + 1;
+        const Ints zeros = dot_half<Format>(ones, made.codes, kHalf) * -Format::kZero;
+        made.zero[kHalf] = __builtin_convertvector(zeros, Floats) * made.scale[kHalf];
+      }
+    });
+  }
 }
 
-constexpr int kPackedTileRows = 2;
+// Unpacks a matrix's rows, a part at a time.
+template <class Format>
+class Unpacker {
+ public:
+  static constexpr int kHalves = Part<Format>::kHalves;
+  RowScales scales;
+  const int group_shift;
 
-template <class Format, int Inputs>
-void multiply_packed_tiles(const Matrix& matrix, int64_t begin, int64_t end, const void* const* inputs,
-                           float* const* out) {
-  constexpr int kRows = kPackedTileRows;
-  const Matrix w = matrix;
-  const int group_shift = __builtin_ctz(Format::group(w)), steps = padded_blocks(w.columns) / kPieces;
-  const Ints index = group_of_lane(Format::group(w));
-  const int64_t ahead = kPrefetchBytes + (kRows - 1) * w.row_bytes;
-  const Step* x[Inputs];
-  unroll<Inputs>([&](auto i) MTP_LAMBDA { x[i.value] = static_cast<const Step*>(inputs[i.value]); });
-  RowScales scales[kRows];
-  for (RowScales& row : scales) clear_padding<Format>(w, row);
+  MTP_INLINE explicit Unpacker(const Matrix& w) : group_shift(__builtin_ctz(Format::group(w))), w_(w) {
+    __builtin_memset(scales.scale + (w.columns >> group_shift), 0, 2 * kParcels * sizeof(float));
+    __builtin_memset(scales.second + (w.columns >> group_shift), 0, 2 * kParcels * sizeof(float));
+    unroll<kHalves>([&](auto half) MTP_LAMBDA {
+      constexpr int kHalf = decltype(half)::value;
+      index_[kHalf] = constant<Ints, int32_t>([](int lane) { return Format::scale_of(Format::parcel(lane), kHalf); }) >>
+                      (group_shift - 5);
+    });
+  }
 
-  for (int64_t row = begin; row < end; row += kRows) {
-    int64_t rows[kRows];
-    Floats totals[kRows][Inputs] = {};
-    unroll<kRows>([&](auto r) MTP_LAMBDA {
-      rows[r.value] = row + r.value < end ? row + r.value : row;
-      Format::read_scales(w, rows[r.value], scales[r.value]);
-    });
-    const uint8_t* next = w.data + row * w.row_bytes + ahead;
-    for_each_unit<Format>(w, rows, [&](const uint8_t* const* units, int block) MTP_LAMBDA {
-      unroll<kRows * Format::kUnitBytes, 64>([&](auto at) MTP_LAMBDA { prefetch(next + at.value); });
-      next += kRows * Format::kUnitBytes;
-      unroll<Format::kBlocks, kPieces>([&](auto in_unit) MTP_LAMBDA {
-        constexpr int kBlock = decltype(in_unit)::value;
-        unroll<kRows>([&](auto r) MTP_LAMBDA {
-          const Codes codes = Format::template codes<kBlock>(units[r.value]);
-          const Floats scale =
-              lane_scales<Format, kBlock>(units[r.value], scales[r.value].scale, block, group_shift, index);
-          unroll<Inputs>([&](auto i) MTP_LAMBDA {
-            const Step& step = x[i.value][unsigned(block) / kPieces + kBlock / kPieces];
-            const Ints dot = Format::kSigned ? dot_signed(codes.a, step.a, codes.b, step.b)
-                                             : dot_small(codes.a, step.a, codes.b, step.b);
-            const Floats exact = __builtin_convertvector(dot, Floats);
-            const Floats part = Format::kZero ? fma(exact, step.scale, step.zero) : exact * step.scale;
-            totals[r.value][i.value] = fma(part, scale, totals[r.value][i.value]);
-          });
-        });
-      });
-    });
-    for (int group = 0; Format::kOffsets && group < w.columns >> group_shift; group += kLanes) {
-      unroll<kRows * Inputs>([&](auto pair) MTP_LAMBDA {
-        constexpr int r = decltype(pair)::value / Inputs, i = decltype(pair)::value % Inputs;
-        const float* sums = reinterpret_cast<const float*>(x[i] + steps);
-        totals[r][i] = fma(load<Floats>(scales[r].offset + group), load<Floats>(sums + group), totals[r][i]);
+  // Calls body(part, codes, scales by half). A last, partial unit runs on into the next row, where
+  // it meets zero activations; only at the end of the matrix does it come from a padded copy.
+  template <class Body>
+  MTP_INLINE void row(int64_t row, Body&& body) {
+    Format::read_scales(w_, row, scales);
+    const uint8_t* unit = w_.data + row * w_.row_bytes;
+    int64_t left = (w_.rows - row) * w_.row_bytes;
+    const int parts = parts_in(w_.columns);
+    for (int part = 0; part < parts; unit += Format::kUnitBytes, left -= Format::kUnitBytes) {
+      const uint8_t* from = __builtin_expect(left >= int64_t(sizeof copy_), 1) ? unit : padded(unit, left);
+      unroll<Format::kUnitBytes, 64>([&](auto at) MTP_LAMBDA { prefetch(unit + kPrefetchBytes + at.value); });
+      unroll<kParcels, kLanes>([&](auto first) MTP_LAMBDA {
+        constexpr int kFirst = decltype(first)::value;
+        if (kFirst && part == parts) return;
+        Bytes codes[8];
+        Floats scale[kHalves];
+        Format::template unpack<kFirst>(from, codes);
+        if constexpr (Format::kScaleInBlock) {
+          scale[0] = gather_f16<Format>(from + kFirst * Format::kParcelBytes);
+        } else {
+          const int at = part * 32 * kLanes >> group_shift;
+          scale[0] = look_up(scales.scale + at, index_[0]);
+          if constexpr (Format::kSplit)
+            scale[1] = look_up((Format::kOffsets ? scales.scale : scales.second) + at, index_[1]);
+        }
+        body(part++, codes, scale);
       });
     }
-    unroll<kRows * Inputs>([&](auto pair) MTP_LAMBDA {
-      constexpr int r = decltype(pair)::value / Inputs, i = decltype(pair)::value % Inputs;
-      out[i][rows[r]] = sum(totals[r][i]);
-    });
+  }
+
+ private:
+  __attribute__((noinline)) const uint8_t* padded(const uint8_t* unit, int64_t bytes) {
+    __builtin_memset(copy_, 0, sizeof copy_);
+    __builtin_memcpy(copy_, unit, bytes);
+    return copy_;
+  }
+
+  const Matrix w_;
+  Ints index_[kHalves];
+  uint8_t copy_[Format::kUnitBytes + Format::kOverread];
+};
+
+// Lanes 0..3 become the sums of the four vectors, each added in the same order.
+MTP_INLINE Floats sums_of_four(const Floats (&x)[4]) {
+  auto pairs = [](Floats a, Floats b) MTP_LAMBDA {
+    return (Bytes)((Floats)low_words((Bytes)a, (Bytes)b) + (Floats)high_words((Bytes)a, (Bytes)b));
+  };
+  const Bytes front = pairs(x[0], x[1]), back = pairs(x[2], x[3]);
+  return add_pieces((Floats)low_halves(front, back) + (Floats)high_halves(front, back));
+}
+
+constexpr int kMostInputs = 16;
+
+// Each part is unpacked once, and meets every input. Fixed is their count, or 0 to take `count`.
+template <class Format, int Fixed>
+void multiply_packed(const Matrix& w, int64_t begin, int64_t end, const void* const* inputs, float* const* out,
+                     int count) {
+  if (Fixed) count = Fixed;
+  Unpacker<Format> unpacker(w);
+  const int parts = parts_in(w.columns), groups = w.columns >> unpacker.group_shift;
+  for (int64_t first = begin; first < end; first += 4) {
+    const int rows = end - first < 4 ? int(end - first) : 4;
+    Floats by_row[Fixed ? Fixed : kMostInputs][4];
+    for (int row = 0; row < 4; ++row) {
+      Floats alone{};  // a single input's total stays in a register
+      auto total = [&](int i) MTP_LAMBDA -> Floats& { return Fixed == 1 ? alone : by_row[i][row]; };
+      for (int i = 0; i < count; ++i) by_row[i][row] = Floats{};
+      if (row >= rows) continue;
+      unpacker.row(first + row, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
+        for (int i = 0; i < count; ++i) {
+          const Part<Format>& x = static_cast<const Part<Format>*>(inputs[i])[part];
+          Floats sum = total(i);
+          unroll<Part<Format>::kHalves>([&](auto half) MTP_LAMBDA {
+            const Floats exact = __builtin_convertvector(dot_half<Format>(codes, x.codes, half.value), Floats);
+            if constexpr (Format::kZero != 0)
+              sum = fma(fma(exact, x.scale[half.value], x.zero[half.value]), scale[half.value], sum);
+            else
+              sum = fma(exact * x.scale[half.value], scale[half.value], sum);
+          });
+          total(i) = sum;
+        }
+      });
+      for (int i = 0; i < count; ++i) {
+        const float* sums = reinterpret_cast<const float*>(static_cast<const Part<Format>*>(inputs[i]) + parts);
+        Floats sum = total(i);
+        for (int group = 0; Format::kOffsets && group < groups; group += kLanes) {
+          sum = fma(load<Floats>(unpacker.scales.second + group), load<Floats>(sums + group), sum);
+        }
+        by_row[i][row] = sum;
+      }
+    }
+    for (int i = 0; i < count; ++i) {
+      const Floats sums = sums_of_four(by_row[i]);
+      if (rows == 4)
+        __builtin_memcpy(out[i] + first, &sums, 4 * sizeof(float));
+      else
+        __builtin_memcpy(out[i] + first, &sums, rows * sizeof(float));
+    }
   }
 }
 
 template <class Format>
 void decode_packed_row(const Matrix& w, int64_t row, float* out) {
-  RowScales scales;
-  Format::read_scales(w, row, scales);
-  const int group_shift = __builtin_ctz(Format::group(w));
-  const int64_t rows[1] = {row};
-  for_each_unit<Format>(w, rows, [&](const uint8_t* const* units, int block) MTP_LAMBDA {
-    Bytes halves[Format::kBlocks / kPieces][2];
-    unroll<Format::kBlocks, kPieces>([&](auto in_unit) MTP_LAMBDA {
-      constexpr int kBlock = decltype(in_unit)::value;
-      const Codes codes = Format::template codes<kBlock>(units[0]);
-      halves[kBlock / kPieces][0] = reorder<Format, false, 0>(codes.a, codes.b);
-      halves[kBlock / kPieces][1] = reorder<Format, false, 1>(codes.a, codes.b);
+  Unpacker<Format> unpacker(w);
+  unpacker.row(row, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
+    uint8_t natural[32 * kLanes];
+    float scales[2 * kLanes];  // per 16 weights
+    for (int at = 0; at < 32 * kLanes; at += Order<Format>::kRun) {
+      __builtin_memcpy(natural + kOrder<Format>.weight[at], reinterpret_cast<const uint8_t*>(codes) + at,
+                       Order<Format>::kRun);
+    }
+    unroll<2 * kLanes>([&](auto i) MTP_LAMBDA {
+      constexpr int kLane = decltype(i)::value / 2, kHalf = decltype(i)::value % 2, kParcel = Format::parcel(kLane);
+      scales[Format::kSplit ? Format::weight(kParcel, 16 * kHalf) / 16 : 2 * kParcel + kHalf] =
+          scale[Format::kSplit ? kHalf : 0][kLane];
     });
-    for (int at = 0; at < 32 * Format::kBlocks && 32 * block + at < w.columns; at += kLanes) {
-      const int column = 32 * block + at, in_unit = at / 32;
-      const uint8_t* codes = reinterpret_cast<const uint8_t*>(&halves[in_unit / kPieces][at / 16 % 2]);
-      float scale;
-      if constexpr (Format::kScaleInBlock)
-        scale = read_f16(units[0] + in_unit * Format::kBlockBytes);
-      else
-        scale = scales.scale[column >> group_shift];
-      const float offset = Format::kOffsets ? scales.offset[column >> group_shift] : 0;
-      const Floats centred = load_int8(codes + in_unit % kPieces * 16 + at % 16) - float(Format::kZero);
-      store(out + column, fma(centred, splat(scale), splat(offset)));
+    for (int at = 0, column = part * 32 * kLanes; at < 32 * kLanes && column < w.columns;
+         at += kLanes, column += kLanes) {
+      const float offset = Format::kOffsets ? unpacker.scales.second[column >> unpacker.group_shift] : 0;
+      store(out + column, fma(load_int8(natural + at) - float(Format::kZero), splat(scales[at / 16]), splat(offset)));
     }
   });
 }
@@ -206,8 +241,14 @@ void quantize(const Matrix& w, const float* x, uint8_t* out) {
 void multiply_quantized(const Matrix& w, int64_t begin, int64_t end, const void* const* x, float* const* out,
                         int count) {
   with_format(w.encoding, [&](auto format) {
-    for_each_batch<kPackedTileInputs>(count, [&](auto inputs, int first) {
-      multiply_packed_tiles<decltype(format), decltype(inputs)::value>(w, begin, end, x + first, out + first);
-    });
+    using Format = decltype(format);
+    if (count == 1) return multiply_packed<Format, 1>(w, begin, end, x, out, 1);
+    const int fit = (24 << 10) / (parts_in(w.columns) * int(sizeof(Part<Format>)));  // in the L1 cache
+    const int most = fit < 6 ? 6 : fit > kMostInputs ? kMostInputs : fit;
+    for (int first = 0, batches = (count + most - 1) / most; batches > 0; --batches) {
+      const int size = (count - first + batches - 1) / batches;
+      multiply_packed<Format, 0>(w, begin, end, x + first, out + first, size);
+      first += size;
+    }
   });
 }

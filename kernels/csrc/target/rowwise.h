@@ -23,12 +23,13 @@ void narrow(Encoding type, const float* x, void* out, int n) {
   }
 }
 
-float dot(const float* x, const float* y, int n) {
+float dot_floats(const float* x, const float* y, int n) {
   Floats totals[4] = {};  // independent sums, as one would wait on each addition
   int i = 0;
   for (; i + 4 * kLanes <= n; i += 4 * kLanes) {
     unroll<4>([&](auto v) MTP_LAMBDA {
-      totals[v.value] = fma(load<Floats>(x + i + v.value * kLanes), load<Floats>(y + i + v.value * kLanes), totals[v.value]);
+      totals[v.value] =
+          fma(load<Floats>(x + i + v.value * kLanes), load<Floats>(y + i + v.value * kLanes), totals[v.value]);
     });
   }
   for (; i < n; i += kLanes) totals[0] = fma(widen_some(x + i, n - i), widen_some(y + i, n - i), totals[0]);
@@ -36,7 +37,7 @@ float dot(const float* x, const float* y, int n) {
 }
 
 void normalize(const float* x, const float* gamma, float weight, float eps, float* out, int n) {
-  const float scale = 1 / __builtin_sqrtf(dot(x, x, n) * weight + eps);
+  const float scale = 1 / __builtin_sqrtf(dot_floats(x, x, n) * weight + eps);
   for (int i = 0; i < n; i += kLanes) {
     const Floats unit = widen_some(x + i, n - i) * scale;
     store_some(out + i, gamma ? unit * widen_some(gamma + i, n - i) : unit, n - i);

@@ -60,8 +60,8 @@ void multiply_signs(const uint8_t* panel, int columns, const uint8_t* made, cons
     unroll<kLanes>([&](auto l) MTP_LAMBDA {
       if (l.value * kBytes % 64 == 0) prefetch(panel + kPrefetchBytes);
       const Codes index = nibbles(load<Bytes>(panel));
-      const Shorts sums = (Shorts)(shuffle(load_pieces<0>(tables->sums[l.value][0]), index.a) +
-                                   shuffle(load_pieces<0>(tables->sums[l.value][1]), index.b));
+      const Shorts sums = (Shorts)(shuffle(load_pieces<0>(tables->sums[l.value][0]), index.low) +
+                                   shuffle(load_pieces<0>(tables->sums[l.value][1]), index.high));
       both += sums, odd += sums >> 8, panel += kBytes;
     });
     const Words even_pairs = (Words)(both - (odd << 8)), odd_pairs = (Words)odd;
