@@ -124,6 +124,8 @@ class Generation:
                 self._tokens = [decoding.prefill(self._prompt, self._chunk)]
                 self._prefill_s = time.perf_counter() - began
                 yield self._tokens[0]
+                if head and drafter and self._limit > 2:
+                    head.prepare()  # part of loading, so it is on neither clock
                 before = target.ops.costs()
                 began = time.perf_counter()
                 for finished in decoding.rounds(self._tokens[0], self._limit - 1, self._stops):

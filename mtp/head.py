@@ -1,6 +1,6 @@
 """The MTP head, and the drafter that chains it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mtp_kernels.ops import Array
@@ -26,9 +26,14 @@ class Head:
         self._hidden_norm = ops.gamma(floats(tensors, "pre_fc_norm_hidden"))
         self._fc = ops.matrix(tensors["fc"])
         self._decoder = Decoder(ops, target.config, tensors, recurrent=(False,), phase="drafting")
-        vocabulary = target.config.vocabulary
-        worthwhile = cheap and ops.dtype != "float32" and vocabulary >= _LARGE_VOCABULARY
-        self._cheap_argmax = ops.cheap_argmax(self._lm_head, vocabulary) if worthwhile else None
+        self._vocabulary = target.config.vocabulary
+        self._wants_cheap = cheap and ops.dtype != "float32" and self._vocabulary >= _LARGE_VOCABULARY
+        self._cheap_argmax: Callable[[Array], Array] | None = None
+
+    def prepare(self) -> None:
+        """Builds the cheap `lm_head`, once. Plain decoding and a first token need not wait for it."""
+        if self._wants_cheap and self._cheap_argmax is None:
+            self._cheap_argmax = self.ops.cheap_argmax(self._lm_head, self._vocabulary)
 
     @property
     def is_cheap(self) -> bool:

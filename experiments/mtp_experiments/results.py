@@ -59,7 +59,7 @@ def trial_row(
         "all_4grams": fourgrams,
         "threads": ops.threads,
         "quantize_activations": ops.quantizes_activations,
-        "cheap_drafts": bool(model._head and model._head.is_cheap),
+        "cheap_drafts": bool(result.drafted and model._head and model._head.is_cheap),
         "machine": machine(),
         "mtp_bench_version": version("mtp-bench"),
     }

@@ -116,7 +116,9 @@ class NativeOps(Ops):
 
     def cheap_argmax(self, weight: Handle, rows: int) -> Callable[[Array], Array]:
         engine = self._engine
-        sample = np.nan_to_num(self.embed(weight, np.linspace(0, rows - 1, min(rows, 2048), dtype=np.int32)), posinf=0, neginf=0)
+        sample = np.nan_to_num(
+            self.embed(weight, np.linspace(0, rows - 1, min(rows, 2048), dtype=np.int32)), posinf=0, neginf=0
+        )
         centre = sample.mean(0)
         shortlist = _native.Shortlist(engine, weight, max(1, rows // 64), centre, _main_directions(sample - centre, 8))
         return lambda x: engine.likely_argmax(x, shortlist)

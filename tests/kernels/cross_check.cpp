@@ -9,6 +9,7 @@
 #include "dispatch.h"
 #include "encodings.h"
 #include "gated_delta.h"
+#include "shortlist.h"
 
 using namespace mtp;
 using Values = std::vector<float>;
@@ -43,6 +44,13 @@ Values products(Engine& engine, const EncodingInfo& info) {
   engine.kernels.decode_row(w, rows - 1, &out[inputs * rows]);
   if (!std::equal(alone.begin(), alone.end(), out.begin())) out[0] = NAN;  // not batch-invariant
   out.push_back(float(engine.kernels.argmax(x.data(), columns)));
+  std::vector<float> direction(columns), centre(columns);
+  direction[0] = 1;
+  const Input row{&out[inputs * rows], 1, columns};  // the last weight row, which should find itself
+  out.push_back(Shortlist(engine, w, 8, centre.data(), direction).argmax(engine, row) ==
+                        Shortlist(engine, w, rows, centre.data(), direction).argmax(engine, row)
+                    ? 0
+                    : NAN);
   return out;
 }
 

@@ -117,3 +117,16 @@ def test_affine_decoding_equals_mlxs(bits, group):
     arrays = mx.quantize(mx.random.normal((3, 5, 256), key=mx.random.key(0)), group_size=group, bits=bits)
     decoded = Weight(f"affine{bits}", 256, *map(np.array, arrays)).decode()
     np.testing.assert_allclose(decoded, np.array(mx.dequantize(*arrays, group_size=group, bits=bits)), atol=1e-6)
+
+
+@every_target
+@pytest.mark.parametrize(("encoding", "columns"), [("bfloat16", 300), ("affine4", 576), ("Q6_K", 512)])
+def test_the_shortlist_finds_the_best_row_wherever_it_is(simd, encoding, columns):
+    rng, ops = np.random.default_rng(5), NativeOps("float16", 2, True, simd)
+    weight = random_weight(rng, encoding, 4099, columns)
+    handle, wanted = ops.matrix(weight), [0, 4098, *rng.integers(0, 4099, 40)]
+    rows = weight[np.array(wanted)].decode()
+    x = ops.activations(rows / rows.std() + 2 * rng.standard_normal(rows.shape, np.float32))
+    cheap = ops.cheap_argmax(handle, 4099)
+    assert np.mean([cheap(row[None])[0] for row in x] == ops.argmax(x, handle)) >= 0.95
+    assert cheap(x[:1] * np.nan).tolist() == [-1]

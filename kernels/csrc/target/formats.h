@@ -8,16 +8,16 @@
 //     weight = scale * (code - kZero) + offset
 #pragma once
 
-constexpr int kUnit = 512, kParcels = 16;
+constexpr int kUnit = 512, kParcels = 16, kRowsAtOnce = 4;
 
 struct Codes {
   Bytes low, high;  // a piece holds slots 0..15 of a parcel; slots 16..31
 };
 
-// One row's scales and offsets as floats, in groups of Format::group weights, followed by zeros.
+// The scales and offsets of up to kRowsAtOnce rows as floats, one for each Format::group weights.
 struct RowScales {
-  alignas(64) float scale[kMaxPackedColumns / 32 + 2 * kParcels];
-  alignas(64) float second[kMaxPackedColumns / 32 + 2 * kParcels];  // the offsets, or Q6_K's other scales
+  alignas(64) float scale[kRowsAtOnce * kMaxPackedColumns / 32 + 4 * kParcels];
+  alignas(64) float second[kRowsAtOnce * kMaxPackedColumns / 32 + 4 * kParcels];  // the offsets, or Q6_K's other scales
 };
 
 MTP_INLINE Bytes shift_right(Bytes x, int bits) { return (Bytes)((Words)x >> bits); }
@@ -70,7 +70,7 @@ struct FormatDefaults {
   static constexpr int weight(int parcel, int slot) { return 32 * parcel + slot; }  // within the unit
   static constexpr int scale_of(int parcel, int) { return parcel; }                 // with groups of 32
   static int group(const Matrix&) { return 32; }
-  static void read_scales(const Matrix&, int64_t, RowScales&) {}
+  static void read_scales(const Matrix&, int64_t, int, RowScales&) {}
 };
 
 // The lanes' parcels where a piece holds two, or where it loads every other one.
@@ -91,12 +91,12 @@ struct Affine : FormatDefaults {
   }
   static int group(const Matrix& w) { return w.group; }
 
-  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, RowScales& out) {
-    const int groups = w.columns >> __builtin_ctz(w.group);
+  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales& out) {
+    const int per_row = w.columns >> __builtin_ctz(w.group), groups = rows * per_row;
     with_float_type(w.scale_type, [&](auto type) MTP_LAMBDA {
       constexpr Encoding kType = decltype(type)::value;
       for (int i = 0; i < groups; i += kLanes) {
-        const int64_t at = (row * groups + i) * kWidth<kType>;
+        const int64_t at = (row * per_row + i) * kWidth<kType>;
         __builtin_prefetch(w.scales + at + 512);
         __builtin_prefetch(w.biases + at + 512);
         const Floats scale = widen_some<kType>(w.scales + at, groups - i);
@@ -177,15 +177,37 @@ struct QK : FormatDefaults {
   }
   static constexpr int scale_of(int parcel, int half) { return parcel / 2 * 2 + half; }
 
-  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, RowScales& out) {
+  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales& out) {
     const uint8_t* p = w.data + row * w.row_bytes;
-    for (int group = 0; group < w.columns / 32; group += 8, p += kBlockBytes) {
-      const uint32_t scales = load<uint32_t>(p + 4), minimums = load<uint32_t>(p + 8), rest = load<uint32_t>(p + 12);
-      auto join = [](uint32_t first, uint32_t low) {
-        return (first & 0x3f3f3f3f) | uint64_t((low & 0x0f0f0f0f) | (first >> 2 & 0x30303030)) << 32;
-      };
-      scale_bytes(join(scales, rest), read_f16(p), out.scale + group);
-      scale_bytes(join(minimums, rest >> 4), -read_f16(p + 2), out.second + group);
+    // A piece holds one block's first 16 bytes. Scales 0..3 and minimums 0..3 are six bits of a
+    // byte; the others join a nibble of the last four bytes with those bytes' top two bits.
+    const Bytes lows = constant<Bytes, uint8_t>([](int i) { return i % 4 + (i % 8 >= 4 ? 12 : 4 + i % 16 / 8 * 4); });
+    const Bytes tops = constant<Bytes, uint8_t>([](int i) { return i % 8 >= 4 ? i % 4 + 4 + i % 16 / 8 * 4 : 128; });
+    const Words shifts = constant<Words, uint32_t>([](int i) { return i % 4 == 3 ? 4 : 0; });
+    const Bytes masks = constant<Bytes, uint8_t>([](int i) { return i % 8 >= 4 ? 15 : 63; });
+    for (int group = 0, end = rows * w.columns / 32; group < end; group += 8 * kPieces, p += kPieces * kBlockBytes) {
+      Bytes heads{};
+      if (group + 8 * kPieces <= end) {
+        heads = load_pieces<kBlockBytes>(p);
+      } else {
+        for (int i = 0; i < (end - group) / 8; ++i)
+          __builtin_memcpy(reinterpret_cast<uint8_t*>(&heads) + 16 * i, p + i * kBlockBytes, 16);
+      }
+      const Bytes both =
+          ((Bytes)((Words)shuffle(heads, lows) >> shifts) & masks) | (shift_right(shuffle(heads, tops), 2) & 48);
+      unroll<2>([&](auto which) MTP_LAMBDA {
+        constexpr int kMinimum = decltype(which)::value;
+        const Bytes small =
+            shuffle(both, constant<Bytes, uint8_t>([](int i) { return i % 2 ? 128 : 8 * kMinimum + i % 16 / 2; }));
+        const Bytes copies = shuffle(heads, constant<Bytes, uint8_t>([](int i) { return 2 * kMinimum + i % 2; }));
+        const Shorts factors = (Shorts)copies ^ uint16_t(kMinimum << 15);
+        unroll<2 * kLanes, kLanes>([&](auto at) MTP_LAMBDA {
+          const Ints whole = (Ints)load_shorts(reinterpret_cast<const uint8_t*>(&small) + 2 * at.value);
+          const Floats factor = load_f16(reinterpret_cast<const uint8_t*>(&factors) + 2 * at.value);
+          store((kMinimum ? out.second : out.scale) + group + at.value,
+                __builtin_convertvector(whole, Floats) * factor);
+        });
+      });
     }
   }
 
@@ -216,9 +238,9 @@ struct Q6_K : FormatDefaults {
     return parcel / 4 * 128 + slot / 16 * 64 + parcel % 4 * 16 + slot % 16;
   }
 
-  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, RowScales& out) {
+  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales& out) {
     const uint8_t* p = w.data + row * w.row_bytes;
-    for (int parcel = 0; parcel < w.columns / 32; parcel += 8, p += kBlockBytes) {
+    for (int parcel = 0; parcel < rows * w.columns / 32; parcel += 8, p += kBlockBytes) {
       auto join = [&](int at) { return load<uint32_t>(p + at) | uint64_t(load<uint32_t>(p + at + 8)) << 32; };
       scale_bytes(join(192), read_f16(p + 208), out.scale + parcel);
       scale_bytes(join(196), read_f16(p + 208), out.second + parcel);
@@ -241,9 +263,9 @@ struct Q6_K : FormatDefaults {
 struct IQ4_XS : FormatDefaults {
   static constexpr int kBits = 8, kBlockBytes = 136, kUnitBytes = 272;
 
-  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, RowScales& out) {
+  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales& out) {
     const uint8_t* p = w.data + row * w.row_bytes;
-    for (int group = 0; group < w.columns / 32; group += 8, p += kBlockBytes) {
+    for (int group = 0; group < rows * w.columns / 32; group += 8, p += kBlockBytes) {
       uint64_t low = load<uint32_t>(p + 4), high = load<uint16_t>(p + 2);
       low = (low | low << 16) & 0x0000ffff0000ffff, high = (high | high << 24) & 0x000000ff000000ff;
       low = (low | low << 8) & 0x00ff00ff00ff00ff, high = (high | high << 12) & 0x000f000f000f000f;

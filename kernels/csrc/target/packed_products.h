@@ -97,12 +97,10 @@ template <class Format>
 class Unpacker {
  public:
   static constexpr int kHalves = Part<Format>::kHalves;
-  RowScales scales;
-  const int group_shift;
+  const int group_shift, groups;
 
-  MTP_INLINE explicit Unpacker(const Matrix& w) : group_shift(__builtin_ctz(Format::group(w))), w_(w) {
-    __builtin_memset(scales.scale + (w.columns >> group_shift), 0, 2 * kParcels * sizeof(float));
-    __builtin_memset(scales.second + (w.columns >> group_shift), 0, 2 * kParcels * sizeof(float));
+  MTP_INLINE explicit Unpacker(const Matrix& w)
+      : group_shift(__builtin_ctz(Format::group(w))), groups(w.columns >> group_shift), w_(w) {
     unroll<kHalves>([&](auto half) MTP_LAMBDA {
       constexpr int kHalf = decltype(half)::value;
       index_[kHalf] = constant<Ints, int32_t>([](int lane) { return Format::scale_of(Format::parcel(lane), kHalf); }) >>
@@ -110,17 +108,29 @@ class Unpacker {
     });
   }
 
+  // Takes the scales of the next rows. Doing a few at once keeps their stores apart from their loads.
+  MTP_INLINE void start(int64_t first, int rows) {
+    first_ = first;
+    if constexpr (!Format::kScaleInBlock) {
+      Format::read_scales(w_, first, rows, scales_);
+      store(scales_.scale + rows * groups, Floats{});
+      store(scales_.second + rows * groups, Floats{});
+    }
+  }
+
+  MTP_INLINE const float* offsets(int row) const { return scales_.second + row * groups; }
+
   // Calls body(part, codes, scales by half). A last, partial unit runs on into the next row, where
   // it meets zero activations; only at the end of the matrix does it come from a padded copy.
   template <class Body>
-  MTP_INLINE void row(int64_t row, Body&& body) {
-    Format::read_scales(w_, row, scales);
-    const uint8_t* unit = w_.data + row * w_.row_bytes;
-    int64_t left = (w_.rows - row) * w_.row_bytes;
+  MTP_INLINE void row(int row, Body&& body) {
+    const uint8_t* unit = w_.data + (first_ + row) * w_.row_bytes;
+    int64_t left = (w_.rows - first_ - row) * w_.row_bytes;
+    const int64_t ahead = kPrefetchBytes + (Format::kSplit ? kRowsAtOnce * w_.row_bytes : 0);  // of start(), too
     const int parts = parts_in(w_.columns);
     for (int part = 0; part < parts; unit += Format::kUnitBytes, left -= Format::kUnitBytes) {
       const uint8_t* from = __builtin_expect(left >= int64_t(sizeof copy_), 1) ? unit : padded(unit, left);
-      unroll<Format::kUnitBytes, 64>([&](auto at) MTP_LAMBDA { prefetch(unit + kPrefetchBytes + at.value); });
+      unroll<Format::kUnitBytes, 64>([&](auto at) MTP_LAMBDA { prefetch(unit + ahead + at.value); });
       unroll<kParcels, kLanes>([&](auto first) MTP_LAMBDA {
         constexpr int kFirst = decltype(first)::value;
         if (kFirst && part == parts) return;
@@ -130,10 +140,10 @@ class Unpacker {
         if constexpr (Format::kScaleInBlock) {
           scale[0] = gather_f16<Format>(from + kFirst * Format::kParcelBytes);
         } else {
-          const int at = part * 32 * kLanes >> group_shift;
-          scale[0] = look_up(scales.scale + at, index_[0]);
+          const int at = row * groups + (part * 32 * kLanes >> group_shift);
+          scale[0] = look_up(scales_.scale + at, index_[0]);
           if constexpr (Format::kSplit)
-            scale[1] = look_up((Format::kOffsets ? scales.scale : scales.second) + at, index_[1]);
+            scale[1] = look_up((Format::kOffsets ? scales_.scale : scales_.second) + at, index_[1]);
         }
         body(part++, codes, scale);
       });
@@ -148,6 +158,8 @@ class Unpacker {
   }
 
   const Matrix w_;
+  int64_t first_ = 0;
+  RowScales scales_;
   Ints index_[kHalves];
   uint8_t copy_[Format::kUnitBytes + Format::kOverread];
 };
@@ -169,16 +181,17 @@ void multiply_packed(const Matrix& w, int64_t begin, int64_t end, const void* co
                      int count) {
   if (Fixed) count = Fixed;
   Unpacker<Format> unpacker(w);
-  const int parts = parts_in(w.columns), groups = w.columns >> unpacker.group_shift;
-  for (int64_t first = begin; first < end; first += 4) {
-    const int rows = end - first < 4 ? int(end - first) : 4;
-    Floats by_row[Fixed ? Fixed : kMostInputs][4];
-    for (int row = 0; row < 4; ++row) {
+  const int parts = parts_in(w.columns);
+  for (int64_t first = begin; first < end; first += kRowsAtOnce) {
+    const int rows = end - first < kRowsAtOnce ? int(end - first) : kRowsAtOnce;
+    unpacker.start(first, rows);
+    Floats by_row[Fixed ? Fixed : kMostInputs][kRowsAtOnce];
+    for (int row = 0; row < kRowsAtOnce; ++row) {
       Floats alone{};  // a single input's total stays in a register
       auto total = [&](int i) MTP_LAMBDA -> Floats& { return Fixed == 1 ? alone : by_row[i][row]; };
       for (int i = 0; i < count; ++i) by_row[i][row] = Floats{};
       if (row >= rows) continue;
-      unpacker.row(first + row, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
+      unpacker.row(row, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
         for (int i = 0; i < count; ++i) {
           const Part<Format>& x = static_cast<const Part<Format>*>(inputs[i])[part];
           Floats sum = total(i);
@@ -195,16 +208,16 @@ void multiply_packed(const Matrix& w, int64_t begin, int64_t end, const void* co
       for (int i = 0; i < count; ++i) {
         const float* sums = reinterpret_cast<const float*>(static_cast<const Part<Format>*>(inputs[i]) + parts);
         Floats sum = total(i);
-        for (int group = 0; Format::kOffsets && group < groups; group += kLanes) {
-          sum = fma(load<Floats>(unpacker.scales.second + group), load<Floats>(sums + group), sum);
+        for (int group = 0; Format::kOffsets && group < unpacker.groups; group += kLanes) {
+          sum = fma(load<Floats>(unpacker.offsets(row) + group), load<Floats>(sums + group), sum);
         }
         by_row[i][row] = sum;
       }
     }
     for (int i = 0; i < count; ++i) {
       const Floats sums = sums_of_four(by_row[i]);
-      if (rows == 4)
-        __builtin_memcpy(out[i] + first, &sums, 4 * sizeof(float));
+      if (rows == kRowsAtOnce)
+        __builtin_memcpy(out[i] + first, &sums, kRowsAtOnce * sizeof(float));
       else
         __builtin_memcpy(out[i] + first, &sums, rows * sizeof(float));
     }
@@ -214,7 +227,8 @@ void multiply_packed(const Matrix& w, int64_t begin, int64_t end, const void* co
 template <class Format>
 void decode_packed_row(const Matrix& w, int64_t row, float* out) {
   Unpacker<Format> unpacker(w);
-  unpacker.row(row, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
+  unpacker.start(row, 1);
+  unpacker.row(0, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
     uint8_t natural[32 * kLanes];
     float scales[2 * kLanes];  // per 16 weights
     for (int at = 0; at < 32 * kLanes; at += Order<Format>::kRun) {
@@ -228,7 +242,7 @@ void decode_packed_row(const Matrix& w, int64_t row, float* out) {
     });
     for (int at = 0, column = part * 32 * kLanes; at < 32 * kLanes && column < w.columns;
          at += kLanes, column += kLanes) {
-      const float offset = Format::kOffsets ? unpacker.scales.second[column >> unpacker.group_shift] : 0;
+      const float offset = Format::kOffsets ? unpacker.offsets(0)[column >> unpacker.group_shift] : 0;
       store(out + column, fma(load_int8(natural + at) - float(Format::kZero), splat(scales[at / 16]), splat(offset)));
     }
   });
