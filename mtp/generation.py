@@ -1,7 +1,5 @@
 """From a prompt to text and figures."""
 
-import resource
-import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +9,7 @@ from typing import Any, TypedDict, Unpack
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_kernels.ops import Cost
 from mtp_runtime.checkpoint import Checkpoint
+from mtp_runtime.footprint import peak_resident_bytes
 from mtp_runtime.tokenizer import Tokenizer
 
 from .acceptance import Acceptance
@@ -158,7 +157,6 @@ class Generation:
     def result(self) -> Result:
         model, tokens = self._model, self._tokens
         tokenizer, stopped = model._checkpoint.tokenizer, tokens[-1] in self._stops
-        peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return Result(
             text=tokenizer.decode(tokens[:-1] if stopped else tokens) if tokenizer else None,
             prompt_ids=self._prompt,
@@ -173,7 +171,7 @@ class Generation:
             prefill_s=self._prefill_s,
             decode_s=self._decode_s,
             decode_tok_s=(len(tokens) - 1) / self._decode_s if self.rounds else None,
-            peak_rss_mb=peak_rss / 1e6,
+            peak_rss_mb=peak_resident_bytes() / 1e6,
             backend=model.backend,
             simd=model.simd,
             dtype=model.dtype,

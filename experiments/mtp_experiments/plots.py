@@ -30,7 +30,7 @@ def plot_acceptance(trials: pd.DataFrame) -> Figure:
             label=f"{arm['dtype']}, block {arm['block_size']}: {arm['acceptance_length']:.2f} tokens a round",
         )
     if arms:
-        axes.legend(frameon=False, fontsize="small", loc="upper right")
+        figure.legend(frameon=False, fontsize="small", loc="outside lower center", ncols=2)
     else:
         axes.text(0.5, 0.5, "No arm drafted.", ha="center", transform=axes.transAxes)
     names = [name.rstrip("/").rpartition("/")[2] for name in trials.model.unique()]

@@ -1,6 +1,9 @@
 """What a checkpoint costs in memory and in bytes read, from its headers."""
 
 import math
+import re
+import resource
+import sys
 from pathlib import Path
 
 from mtp_kernels.errors import MtpError
@@ -20,6 +23,14 @@ def memory_limit() -> int:
     limits = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
     texts = [path.read_text().strip() for path in limits if path.exists()]
     return min([int(psutil.virtual_memory().total), *(int(text) for text in texts if text.isdigit())])
+
+
+def peak_resident_bytes() -> int:
+    """Of this process. Linux's `ru_maxrss` would include the peak of the one that started it."""
+    status = Path("/proc/self/status")
+    if status.exists() and (found := re.search(rb"VmHWM:\s+(\d+) kB", status.read_bytes())):
+        return 1024 * int(found[1])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def is_expanded(weight: Weight, backend: str) -> bool:

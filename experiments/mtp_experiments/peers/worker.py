@@ -2,10 +2,12 @@
 
 import json
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from .engines import OURS, Measurement, Task
@@ -72,8 +74,6 @@ def _mlx_peer(
 
 
 def _mlx_lm(task: Task) -> Measurement:
-    from pathlib import Path
-
     import mlx.core as mx
     from mlx_lm.generate import generate_step, wired_limit
     from mlx_lm.utils import load_model
@@ -83,9 +83,31 @@ def _mlx_lm(task: Task) -> Measurement:
         return _mlx_peer(task, lambda ids, count, _: generate_step(mx.array(ids), model, max_tokens=count), dict)
 
 
-def _mlx_vlm(task: Task) -> Measurement:
-    from pathlib import Path
+def _drafter_folder(model: Path, scratch: Path) -> Path:
+    """mlx-vlm finds `mtp.*` tensors itself, but needs `language_model.mtp.*` split into a folder."""
+    import mlx.core as mx
 
+    def head_part(named: dict[str, Any]) -> dict[str, Any]:
+        prefix = "language_model.mtp."
+        return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
+
+    head = head_part(
+        {name: array for file in model.glob("model*.safetensors") for name, array in mx.load(str(file)).items()}
+    )
+    if not head:
+        return model
+    config = json.loads((model / "config.json").read_text(encoding="utf-8-sig"))
+    settings = {"model_type": "qwen3_5_mtp", "text_config": config.get("text_config", config)}
+    if quantization := config.get("quantization"):
+        settings["quantization"] = {key: value for key, value in quantization.items() if "." not in key} | head_part(
+            quantization
+        )
+    mx.save_safetensors(str(scratch / "model.safetensors"), head, {"format": "mlx"})
+    (scratch / "config.json").write_text(json.dumps(settings))
+    return scratch
+
+
+def _mlx_vlm(task: Task) -> Measurement:
     import mlx.core as mx
     from mlx_lm.generate import wired_limit
     from mlx_vlm.generate import generate_step
@@ -93,7 +115,10 @@ def _mlx_vlm(task: Task) -> Measurement:
     from mlx_vlm.utils import load_model
 
     model = load_model(Path(task.model))
-    drafter, kind = load_drafter(task.head or task.model) if any(task.drafts) else (None, None)
+    drafter = kind = None
+    if any(task.drafts):
+        with tempfile.TemporaryDirectory() as scratch:
+            drafter, kind = load_drafter(task.head or str(_drafter_folder(Path(task.model), Path(scratch))))
 
     def generate(ids: list[int], count: int, drafts: int) -> Any:
         # Without prefill_step_size=None it primes the head with the last prompt token only.

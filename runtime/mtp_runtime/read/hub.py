@@ -68,15 +68,15 @@ def _cached(source: HubId) -> Path:
     return folder
 
 
-def _listing(source: HubId) -> dict[str, int] | None:
-    """Each file's size; None when offline."""
+def _listing(source: HubId) -> list[str] | None:
+    """None when offline."""
     try:
-        info = hub.model_info(source.repo, revision=source.revision, timeout=20, files_metadata=True)
+        info = hub.model_info(source.repo, revision=source.revision, timeout=20)
     except (errors.HfHubHTTPError, errors.HFValidationError):
         raise
     except Exception:
         return None
-    return {file.rfilename: file.size or 0 for file in info.siblings or []}
+    return [file.rfilename for file in info.siblings or []]
 
 
 def _download(source: HubId, names: Collection[str]) -> Path:
@@ -101,8 +101,9 @@ def _range(source: HubId, name: str, start: int, length: int) -> bytes:
     return bytes(content[:length])
 
 
-def _sketch(source: HubId, name: str, size: int, folder: Path) -> None:
+def _sketch(source: HubId, name: str, folder: Path) -> None:
     """Writes a sparse copy of a weights file, holding only its header and the head's norms."""
+    size = hub.get_hf_file_metadata(hub.hf_hub_url(source.repo, name, revision=source.revision)).size or 0
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     with (folder / name).open("w+b") as copy:
         if name.endswith(".safetensors"):
@@ -133,7 +134,7 @@ def fetch(source: HubId, purpose: Purpose, sketch_in: Path | None = None) -> Pat
     with _explained(source):
         listing = _listing(source)
         folder = None if listing is not None else _cached(source)
-        present = [p.relative_to(folder).as_posix() for p in folder.rglob("*")] if folder else list(listing or ())
+        present = [p.relative_to(folder).as_posix() for p in folder.rglob("*")] if folder else listing or []
         has_safetensors = any(name.endswith(".safetensors") for name in present)
         chosen = ""
         if source.gguf or (gguf_models(present) and not has_safetensors):
@@ -163,5 +164,5 @@ def fetch(source: HubId, purpose: Purpose, sketch_in: Path | None = None) -> Pat
         for name in small:
             (sketch_in / name).symlink_to(_download(source, [name]) / name)
         for name in weights:
-            _sketch(source, name, listing[name], sketch_in)
+            _sketch(source, name, sketch_in)
         return sketch_in / chosen
