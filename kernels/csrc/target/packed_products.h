@@ -175,11 +175,19 @@ MTP_INLINE Floats sums_of_four(const Floats (&x)[4]) {
 
 constexpr int kMostInputs = 16;
 
-// Each part is unpacked once, and meets every input. Fixed is their count, or 0 to take `count`.
+// Each part is unpacked once, and meets every input. Fixed is their count, which keeps their totals in
+// registers, or 0 to take `count`.
 template <class Format, int Fixed>
 void multiply_packed(const Matrix& w, int64_t begin, int64_t end, const void* const* inputs, float* const* out,
                      int count) {
-  if (Fixed) count = Fixed;
+  auto for_each_input = [&](auto body) MTP_LAMBDA {
+    if constexpr (Fixed)
+      unroll<Fixed>([&](auto i) MTP_LAMBDA { body(i.value); });
+    else
+      for (int i = 0; i < count; ++i) body(i);
+  };
+  const Part<Format>* x[Fixed ? Fixed : kMostInputs];
+  for_each_input([&](int i) MTP_LAMBDA { x[i] = static_cast<const Part<Format>*>(inputs[i]); });
   Unpacker<Format> unpacker(w);
   const int parts = parts_in(w.columns);
   for (int64_t first = begin; first < end; first += kRowsAtOnce) {
@@ -187,32 +195,30 @@ void multiply_packed(const Matrix& w, int64_t begin, int64_t end, const void* co
     unpacker.start(first, rows);
     Floats by_row[Fixed ? Fixed : kMostInputs][kRowsAtOnce];
     for (int row = 0; row < kRowsAtOnce; ++row) {
-      Floats alone{};  // a single input's total stays in a register
-      auto total = [&](int i) MTP_LAMBDA -> Floats& { return Fixed == 1 ? alone : by_row[i][row]; };
-      for (int i = 0; i < count; ++i) by_row[i][row] = Floats{};
-      if (row >= rows) continue;
-      unpacker.row(row, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
-        for (int i = 0; i < count; ++i) {
-          const Part<Format>& x = static_cast<const Part<Format>*>(inputs[i])[part];
-          Floats sum = total(i);
-          unroll<Part<Format>::kHalves>([&](auto half) MTP_LAMBDA {
-            const Floats exact = __builtin_convertvector(dot_half<Format>(codes, x.codes, half.value), Floats);
-            if constexpr (Format::kZero != 0)
-              sum = fma(fma(exact, x.scale[half.value], x.zero[half.value]), scale[half.value], sum);
-            else
-              sum = fma(exact * x.scale[half.value], scale[half.value], sum);
+      Floats totals[Fixed ? Fixed : kMostInputs];
+      for_each_input([&](int i) MTP_LAMBDA { totals[i] = Floats{}; });
+      if (row < rows) {
+        unpacker.row(row, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
+          for_each_input([&](int i) MTP_LAMBDA {
+            const Part<Format>& input = x[i][part];
+            unroll<Part<Format>::kHalves>([&](auto half) MTP_LAMBDA {
+              Floats dots = __builtin_convertvector(dot_half<Format>(codes, input.codes, half.value), Floats);
+              if constexpr (Format::kZero != 0)
+                dots = fma(dots, input.scale[half.value], input.zero[half.value]);
+              else
+                dots *= input.scale[half.value];
+              totals[i] = fma(dots, scale[half.value], totals[i]);
+            });
           });
-          total(i) = sum;
-        }
-      });
-      for (int i = 0; i < count; ++i) {
-        const float* sums = reinterpret_cast<const float*>(static_cast<const Part<Format>*>(inputs[i]) + parts);
-        Floats sum = total(i);
+        });
         for (int group = 0; Format::kOffsets && group < unpacker.groups; group += kLanes) {
-          sum = fma(load<Floats>(unpacker.offsets(row) + group), load<Floats>(sums + group), sum);
+          const Floats offsets = load<Floats>(unpacker.offsets(row) + group);
+          for_each_input([&](int i) MTP_LAMBDA {
+            totals[i] = fma(offsets, load<Floats>(reinterpret_cast<const float*>(x[i] + parts) + group), totals[i]);
+          });
         }
-        by_row[i][row] = sum;
       }
+      for_each_input([&](int i) MTP_LAMBDA { by_row[i][row] = totals[i]; });
     }
     for (int i = 0; i < count; ++i) {
       const Floats sums = sums_of_four(by_row[i]);
@@ -257,6 +263,7 @@ void multiply_quantized(const Matrix& w, int64_t begin, int64_t end, const void*
   with_format(w.encoding, [&](auto format) {
     using Format = decltype(format);
     if (count == 1) return multiply_packed<Format, 1>(w, begin, end, x, out, 1);
+    if (count == 3) return multiply_packed<Format, 3>(w, begin, end, x, out, 3);     // the default block
     const int fit = (24 << 10) / (parts_in(w.columns) * int(sizeof(Part<Format>)));  // in the L1 cache
     const int most = fit < 6 ? 6 : fit > kMostInputs ? kMostInputs : fit;
     for (int first = 0, batches = (count + most - 1) / most; batches > 0; --batches) {
