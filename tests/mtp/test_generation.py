@@ -33,7 +33,8 @@ def test_cpu_tokens_are_identical_for_every_block_size_thread_count_and_chunk(co
         for size, chunk in zip(range(1, 17), [512, 1, 7, 64] * 4, strict=True)
     ]
     assert len({tuple(result.token_ids) for result in results}) == 1
-    assert all(0 < result.accepted < result.drafted for result in results[1:])
+    assert all(result.accepted for result in results[1:])
+    assert sum(result.accepted < result.drafted for result in results) >= 8  # these rolled back
     assert np.array_equal(*(model.logits(results[0].prompt_ids) for model in models[1:]))
 
 

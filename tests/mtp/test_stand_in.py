@@ -13,7 +13,7 @@ from mtp_experiments.results import repeated_fourgrams
 from mtp_runtime.footprint import bytes_per_token
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model is a synthetic")
-VOCABULARY = 65536
+VOCABULARY = 248320  # the real one: greedy text finds short cycles in a small vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,8 @@ def test_each_scheme_accepts_about_as_asked(command, config, name, quant, encodi
 
 
 def test_its_text_has_a_long_tail_and_few_repeats(stand_in):
-    results = answers(mtp.load(stand_in, backend="cpu"), 6)
+    model = mtp.load(stand_in, backend="cpu")
+    results = [mtp.generate(model, [1000 * n], max_tokens=128) for n in range(6)]
     quarters = np.bincount(np.concatenate([result.token_ids for result in results]) * 4 // VOCABULARY) / (6 * 128)
     assert quarters[0] > quarters[1] > quarters[3] and quarters[1:].sum() >= 0.05
     repeated, fourgrams = np.sum([repeated_fourgrams(result.token_ids) for result in results], axis=0)
