@@ -42,7 +42,7 @@ def generate(
     dtype: Dtype = None,
     threads: Threads = None,
     prefill_chunk: Annotated[int, Option(min=1, help="Prompt tokens per pass.")] = 512,
-    quantize_activations: Annotated[bool, Option(help="On cpu, give packed weights 8-bit activations.")] = True,
+    quantize_activations: Annotated[bool, Option(help=terminal.QUANTIZE_HELP)] = True,
     cheap_drafts: Annotated[bool, Option(help=terminal.CHEAP_DRAFTS_HELP)] = True,
     head_norms: HeadNorms = "auto",
     head_wiring: HeadWiring = "auto",
@@ -60,7 +60,7 @@ def generate(
         raise MtpError("give one prompt: either --prompt TEXT or --prompt-ids 1,2,3")
     if temperature:
         raise MtpError("sampling is not available; use --temperature 0")
-    given = sys.stdin.read() if prompt == "-" else prompt
+    given = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
     request = terminal.whole_numbers(prompt_ids or "", "--prompt-ids") if given is None else given
     loaded = load(
         model,

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, Unpack
 
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_kernels.ops import Cost
-from mtp_runtime.checkpoint import Checkpoint
+from mtp_runtime.checkpoint import DROPPED_HEAD_NOTICE, Checkpoint
 from mtp_runtime.footprint import peak_resident_bytes
 from mtp_runtime.tokenizer import Tokenizer
 
@@ -64,6 +64,8 @@ def _count(name: str, value: Any, most: int | None = None) -> int:
 
 def checked_block_size(checkpoint: Checkpoint, block_size: int | None) -> int:
     if block_size is None:
+        if checkpoint.declares_head and not checkpoint.head:
+            warnings.warn(f"{DROPPED_HEAD_NOTICE}, or silence this with --block-size 1", MtpWarning, stacklevel=4)
         return 3 if checkpoint.head else 1
     block_size = _count("the block size", block_size, MAX_BLOCK_SIZE)
     if block_size > 1 and not checkpoint.head:

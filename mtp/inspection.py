@@ -5,7 +5,7 @@ from typing import Any
 
 from mtp_kernels.errors import MtpError
 from mtp_runtime import footprint
-from mtp_runtime.checkpoint import Checkpoint
+from mtp_runtime.checkpoint import DROPPED_HEAD_NOTICE, Checkpoint
 from mtp_runtime.read.head_fit import norms_text
 
 from .model import notices
@@ -39,7 +39,7 @@ def _precision(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
 def _warnings(checkpoint: Checkpoint, backend: str, dtype: str, needed: int, context: int) -> list[str]:
     found = notices(checkpoint, backend, dtype)
     if checkpoint.declares_head and not checkpoint.head:
-        found.append("the config declares an MTP head, but its tensors were dropped; give one with --head")
+        found.append(DROPPED_HEAD_NOTICE)
     if needed > (limit := footprint.memory_limit()):
         found.append(
             f"it needs {footprint.size_text(needed)} of memory, and this machine has {footprint.size_text(limit)}"

@@ -12,7 +12,7 @@ from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_kernels.ops import Ops
 from mtp_kernels.weights import FLOAT_TYPES, Floats
 from mtp_runtime.checkpoint import SYNTHETIC_NOTICE, Checkpoint
-from mtp_runtime.footprint import expansion_notice, refuse_oversized
+from mtp_runtime.footprint import expansion_notice, refuse_oversized, size_text, weight_bytes
 from mtp_runtime.read.opening import Source, open_checkpoint
 from mtp_runtime.target import Target
 
@@ -118,6 +118,9 @@ def instantiate(
     for notice in notices(checkpoint, backend, dtype):
         warnings.warn(notice, MtpWarning, stacklevel=3)
     ops = make_ops(backend, dtype, threads, quantize_activations)
+    if ops.working_set and (needed := weight_bytes(checkpoint, backend, dtype)) > ops.working_set:
+        notice = f"the weights take {size_text(needed)}, and the GPU keeps {size_text(ops.working_set)} resident"
+        warnings.warn(f"{notice}; expect paging, or use a smaller quantization", MtpWarning, stacklevel=3)
     if backend == "cpu":
         checkpoint.map_pages()
     model = Model(checkpoint, ops, cheap_drafts)

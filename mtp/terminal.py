@@ -25,6 +25,7 @@ Threads = Annotated[int | None, typer.Option(help="For cpu. Default: the physica
 Thinking = Annotated[bool | None, typer.Option("--thinking/--no-thinking", help="Default: the chat template's.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 Profile = Annotated[bool, typer.Option("--profile", help="On cpu, show time and bytes by phase.")]
+QUANTIZE_HELP = "On cpu, give packed weights 8-bit activations."
 CHEAP_DRAFTS_HELP = "On cpu, shortlist draft tokens with a one-bit lm_head. The output is the same."
 HEAD_NORMS_HELP = "Overrule which head norms lack their +1: raw, shifted, or a list such as q_norm,k_norm."
 HEAD_WIRING_HELP = "Overrule how the head is fed: pre-norm, hidden-first, or both."
@@ -99,7 +100,9 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 
 def run(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
     """Runs a command line. Bad input ends in one line and status 2."""
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that scratch files are removed
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # so that trials are saved and scratch files removed
+        if signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, lambda number, frame: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     said = set()

@@ -31,6 +31,9 @@ def sweep(
     backend: Backend = None,
     dtype: Dtype = None,
     threads: Threads = None,
+    quantize_activations: Annotated[
+        bool | None, Option("--quantize-activations/--no-quantize-activations", help=terminal.QUANTIZE_HELP)
+    ] = None,
     cheap_drafts: Annotated[
         bool | None, Option("--cheap-drafts/--no-cheap-drafts", help=terminal.CHEAP_DRAFTS_HELP)
     ] = None,
@@ -63,7 +66,7 @@ def sweep(
         try:
             trials = planned.run()
         except BaseException:
-            if (planned.out / results.TRIALS).exists():
+            if planned.out and (planned.out / results.TRIALS).exists():
                 note(f"the finished trials are saved in {planned.out}")
             raise
     arms = arm_rows(trials)

@@ -59,12 +59,16 @@ def _json_lines(text: str, path: Path) -> Iterator[Prompt]:
 
 def _table(text: str, path: Path) -> Iterator[Prompt]:
     """The header is the first row with a `prompt` cell, and it tells the delimiter."""
-    for delimiter in ",;\t|":
+    for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
         rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
             header = next((row for row in rows if "prompt" in (cell.strip().lower() for cell in row)), None)
             if header is None:
                 continue
+            above = rows.line_num
+            rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+            while rows.line_num < above:  # again, now that an unclosed quote can be told from a wrong delimiter
+                next(rows)
             for row in rows:
                 if any(cell.strip() for cell in row[len(header) :]):
                     raise MtpError(

@@ -1,10 +1,11 @@
 """A run's folder: its trials, its resolved config and its plot."""
 
 import contextlib
+import fcntl
 import itertools
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from datetime import datetime
 from functools import cache
@@ -72,23 +73,36 @@ def trial_row(
     return row
 
 
-def choose_folder(out: str | None) -> Path:
-    if out is None:
-        stamp = datetime.now().strftime("%Y-%m-%d-%H%M%S")
-        names = (Path("results", stamp + (f"-{n}" if n > 1 else "")) for n in itertools.count(1))
-        return next(name for name in names if not name.exists())
-    for name in (TRIALS, CONFIG, PLOT):
-        if Path(out, name).exists():
-            raise MtpError(f"{out} already holds {name}, which will not be overwritten; choose another --out")
-    return Path(out)
-
-
-def prepare(folder: Path) -> Path:
+def _claim(folder: Path) -> int | None:
+    """A descriptor that locks the folder, or None if another run has it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
     except OSError as error:
         raise MtpError(f"cannot write results to {folder}: {error.strerror}; choose another --out") from error
-    return folder
+    free = not any((folder / name).exists() for name in (TRIALS, CONFIG, PLOT))
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some network file systems have no locks
+        free = free and not isinstance(error, BlockingIOError)
+    if not free:
+        os.close(descriptor)
+    return descriptor if free else None
+
+
+@contextlib.contextmanager
+def claimed_folder(out: str | None) -> Iterator[Path]:
+    """A folder that no other run has written to or is using."""
+    stamp = datetime.now().strftime("%Y-%m-%d-%H%M%S")
+    dated = (Path("results", stamp + (f"-{n}" if n > 1 else "")) for n in itertools.count(1))
+    for folder in dated if out is None else [Path(out)]:
+        if (descriptor := _claim(folder)) is not None:
+            try:
+                yield folder
+            finally:
+                os.close(descriptor)
+            return
+    raise MtpError(f"{out} holds another run's files, which will not be overwritten; choose another --out")
 
 
 def save(folder: Path, rows: list[dict[str, Any]], config: SweepConfig) -> None:

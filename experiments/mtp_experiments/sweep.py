@@ -33,7 +33,7 @@ class Sweep:
 
     def __post_init__(self) -> None:
         config = self.config
-        self.out = results.choose_folder(config.out)
+        self.out: Path | None = None  # known once it runs
         self._backend = choose_backend(config.backend)
         self._source = Path(config.prompts or BUNDLED)
         self._prompts = read_prompts(self._source)
@@ -84,9 +84,14 @@ class Sweep:
 
     def run(self) -> pd.DataFrame:
         """Finished trials are saved even if a later one fails or is interrupted."""
+        with results.claimed_folder(self.config.out) as self.out:
+            self._run_into(self.out)
+        return results.read_trials(self.out)
+
+    def _run_into(self, out: Path) -> None:
         config, rows = self.config, []
         try:
-            with tempfile.TemporaryDirectory(prefix=".sibling-", dir=results.prepare(self.out)) as scratch:
+            with tempfile.TemporaryDirectory(prefix=".sibling-", dir=out) as scratch:
                 checkpoints = [
                     self._first,
                     *filter(None, [subjects.open_second(config, self._first, Path(scratch), self.say)]),
@@ -106,8 +111,7 @@ class Sweep:
             resolved = config.model_copy(
                 update={"block_size": tuple(self._blocks), "backend": self._backend, "out": None}
             )
-            results.save(self.out, rows, resolved)
-        return results.read_trials(self.out)
+            results.save(out, rows, resolved)
 
 
 def run_sweep(config: str | os.PathLike[str] | None = None, **settings: Any) -> pd.DataFrame:

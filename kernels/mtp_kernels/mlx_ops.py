@@ -24,6 +24,10 @@ class MlxOps(Ops):
         on_gpu = mx.default_device() == mx.gpu
         self.simd = ("metal" if mx.metal.is_available() else "mlx-gpu") if on_gpu else "mlx-cpu"
 
+    @property
+    def working_set(self) -> int | None:
+        return mx.device_info().get("max_recommended_working_set_size") or None
+
     def matrix(self, weight: Stack) -> Handle:
         return device_matrix(weight, self.dtype)
 
@@ -71,7 +75,7 @@ class MlxOps(Ops):
     @contextmanager
     def running(self) -> Iterator[None]:
         """Wires the weights into memory, without which macOS pages a large model in and out."""
-        limit = mx.device_info().get("max_recommended_working_set_size")
+        limit = self.working_set
         previous = None if limit is None else mx.set_wired_limit(limit)
         try:
             yield

@@ -95,6 +95,11 @@ class Ops(ABC):
         """A running count of distinct experts per MoE call, if it is known without a device read."""
         return None
 
+    @property
+    def working_set(self) -> int | None:
+        """The bytes that a GPU can keep resident, which may be well under the machine's memory."""
+        return None
+
     def enter(self, phase: str) -> None:  # noqa: B027
         """Charges the operations that follow to one of PHASES."""
 

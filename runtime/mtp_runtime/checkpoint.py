@@ -19,6 +19,7 @@ from .config import ModelConfig
 from .schema import Tensors
 from .tokenizer import Tokenizer
 
+DROPPED_HEAD_NOTICE = "the config declares an MTP head, but its tensors were dropped; give one with --head"
 SYNTHETIC_NOTICE = (
     "this model is a synthetic stand-in: it shows cost, never language quality or a real head's acceptance"
 )

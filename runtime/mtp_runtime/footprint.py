@@ -88,7 +88,8 @@ def expansion_notice(checkpoint: Checkpoint, backend: str, dtype: str) -> str | 
 def refuse_oversized(checkpoint: Checkpoint, backend: str, dtype: str) -> None:
     needed, limit = (weight_bytes(checkpoint, backend, dtype) + state_bytes(checkpoint, dtype, 1), memory_limit())
     if needed > limit:
+        fix = expansion_notice(checkpoint, backend, dtype) or "use a smaller quantization or a larger machine"
         raise MtpError(
-            f"{checkpoint.path} needs {size_text(needed)} of memory on {backend}, but there is {size_text(limit)}; "
-            "use a smaller quantization (mtp convert --bits) or a larger machine"
+            f"{checkpoint.path} needs {size_text(needed)} of memory on {backend}, "
+            f"but there is {size_text(limit)}; {fix}"
         )

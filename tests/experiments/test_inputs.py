@@ -76,6 +76,7 @@ def test_spec_bench():
         ("p.txt", "\ufeffOne, é\r\n\r\nTwo\r\n"),
         ("p.JSONL", '\ufeff{"Prompt": "One, é"}\r\n\r\n{"turns": ["Two", "Later"]}'),
         ("p.csv", 'Title\n\nid,PROMPT \n1,"One, é"\n,\n2,Two\n'),
+        ("p.tsv", "prompt\nOne, é\nTwo\n"),
         ("p.csv", "prompt;note\nOne, é;x\nTwo;\n"),
     ],
 )
@@ -90,6 +91,7 @@ def test_prompt_files(tmp_path, name, text):
         ("p.txt", "\n\n", "holds no prompts"),
         ("p.jsonl", '{"prompt": "a"}\n{"prompt": ""}', "line 2: there is no prompt"),
         ("p.jsonl", '{"prompt": "a"', "line 1: invalid JSON"),
+        ("p.csv", 'prompt\n"One\nTwo', "check its quotes"),
         ("p.csv", "question\nWhy?", "no `prompt` column"),
         ("p.csv", "category,prompt\na,One, two", "line 2: more cells"),
         pytest.param("p.txt", "a\n" + "1" * 5000, "line 2: the prompt has", id="too long"),

@@ -13,7 +13,7 @@ from environment import BACKENDS, ROOT
 from mtp.model import DEMO, instantiate
 from mtp_experiments import read_trials, run_sweep, summarize
 from mtp_experiments.config import load_config
-from mtp_experiments.results import repeated_fourgrams
+from mtp_experiments.results import claimed_folder, repeated_fourgrams
 from mtp_experiments.sweep import Sweep
 
 
@@ -58,6 +58,14 @@ def test_results_are_never_overwritten(command, short):
     before = (short["out"] / "trials.parquet").read_bytes()
     assert "will not be overwritten" in command("mtp-bench", *as_flags(short)).error
     assert (short["out"] / "trials.parquet").read_bytes() == before
+
+
+def test_two_runs_never_share_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with claimed_folder(None) as first, claimed_folder(None) as second:
+        assert first != second
+        with pytest.raises(mtp.MtpError, match="another run"), claimed_folder(str(first)):
+            pass
 
 
 def test_an_interrupted_sweep_keeps_its_finished_trials(short):

@@ -81,6 +81,7 @@ def test_speculation_needs_a_head(command, tiny_model, tmp_path):
     folder = tiny.rewritten(tiny_model(), tmp_path / "m", tiny.without_head)
     assert "no MTP head" in command("mtp", "generate", "--model", folder, "--prompt", "a", "--block-size", 2).error
     assert "no MTP head" in command("mtp-bench", "--model", folder, "--block-size", 3).error
+    assert "dropped" in command("mtp", "generate", "--model", folder, "--prompt", "a", "--max-tokens", 1).err
     report = command("mtp", "inspect", folder, "--json").json
     assert not report["has_head"] and "dropped" in report["warnings"][0]
 

@@ -10,6 +10,7 @@ import pytest
 import mtp
 import tiny
 from environment import BACKENDS
+from mtp_runtime.read.gguf_names import head_file_for
 from mtp_runtime.read.opening import open_checkpoint
 from weights import relative_error
 
@@ -163,3 +164,16 @@ def test_llama_cpp_continues_a_written_file_as_we_do(tiny_model, request, kind):
     )
     ours = mtp.generate(mtp.load(path, backend="cpu"), prompt, raw=True, max_tokens=12, block_size=1)
     assert theirs.stdout.decode(errors="replace").strip().startswith(ours.text.strip())  # it can drop its last piece
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ("Q-27B-UD-Q4_K_S.gguf", "mtp-Q-27B.gguf"),
+        ("Q-35B-A3B-Q4_K_M.gguf", None),
+        ("Q-9B-Q8_0.gguf", "mtp-Q-9B-Q8_0.gguf"),
+        ("Q-9B-IQ4_XS-00001-of-00002.gguf", "mtp-Q-9B-BF16.gguf"),
+    ],
+)
+def test_a_head_file_is_matched_by_name(model, expected):
+    assert head_file_for(model, [model, "mtp-Q-27B.gguf", "mtp-Q-9B-BF16.gguf", "mtp-Q-9B-Q8_0.gguf"]) == expected

@@ -169,3 +169,8 @@ def test_stop_tokens_come_from_every_file_that_names_one(official, tmp_path):
     checkpoint = open_checkpoint(folder)
     ends = checkpoint.tokenizer.encode("<|im_end|><|endoftext|>")
     assert checkpoint.stop_ids == {7, 9, *ends}
+
+
+def test_a_mixed_head_inside_a_raw_checkpoint_is_reported(official, tmp_path):
+    folder = tiny.rewritten(official, tmp_path / "m", lambda t: t | tiny.shifted(tiny.head_of(official), ["q_norm"]))
+    assert "q_norm look shifted" in open_checkpoint(folder).warnings[0]

@@ -94,3 +94,12 @@ def test_the_check_finds_one_changed_value(tiny_model, tmp_path):
         check_siblings(original, open_checkpoint(tiny.rewritten(sibling, tmp_path / "m", nudge)))
     with pytest.raises(MtpError, match="the float16 sibling holds bfloat16"):
         check_siblings(original, original)
+
+
+def test_an_incomplete_download_is_refused(tiny_model, tmp_path):
+    folder = tiny.sharded(tiny_model(), tmp_path / "m")
+    (folder / "._model.safetensors").write_text("what macOS leaves on other file systems")
+    assert write_sibling(folder, tmp_path / "whole")["cast_tensors"]
+    next(folder.glob("*00002-of*")).unlink()
+    with pytest.raises(MtpError, match="00002-of-00004"):
+        write_sibling(folder, tmp_path / "fp16")

@@ -54,6 +54,7 @@ _LAYER = {
         for module, suffix in (("", ""), ("switch_mlp.", "_exps"), ("shared_expert.", "_shexp"))
     },
 }
+_ENDING = re.compile(r"([-_.](ud-)?(i?q\d\w*|b?f16|f32|mxfp4\w*))?(-\d{5}-of-\d{5})?\.gguf$")
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -81,7 +82,20 @@ def is_head_file(name: str) -> bool:
 def gguf_models(present: Collection[str]) -> list[str]:
     """First parts only, and no vision projectors."""
     files = (name for name in present if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
-    return sorted({split_parts(name)[0] for name in files})
+    return sorted({split_parts(name)[0] for name in files if not PurePosixPath(name).name.startswith("._")})
+
+
+def head_file_for(model: str, present: Collection[str]) -> str | None:
+    """`mtp-NAME.gguf` beside `NAME.gguf`; the two may end in different quantizations."""
+
+    def stem(name: str) -> tuple[PurePosixPath, str]:
+        path = PurePosixPath(name.lower())
+        return path.parent, _ENDING.sub("", path.name.removeprefix("mtp-"))
+
+    heads = [
+        name for name in gguf_models(present) if is_head_file(name) and name != model and stem(name) == stem(model)
+    ]
+    return min(heads, key=lambda name: not name.endswith(PurePosixPath(model).name), default=None)
 
 
 def choose_gguf(present: Collection[str], wanted: str, for_head: bool, place: str, how: str) -> str:

@@ -83,7 +83,12 @@ def judge_norms(checkpoint: Checkpoint, head: HeadWeights) -> tuple[frozenset[st
     raw = {norm for norm, limit in _RAW_BELOW.items() if means[norm] < limit}
     if head.declared_norms == "raw":
         if raw:
-            return everything, None
+            odd = ", ".join(norm for norm, limit in _RAW_BELOW.items() if means[norm] > limit + 0.25)
+            doubt = f"{head.file}: the head's norms are read as raw, but may be mixed ({odd} look shifted); "
+            return (
+                everything,
+                f"{doubt}name the raw ones with --head-norms, or confirm with --head-norms raw" if odd else None,
+            )
         return frozenset(), (
             f"{head.file}: the head's norms should be raw but all look shifted, and are used as shifted; "
             "if acceptance is low, use --head-norms raw"

@@ -15,7 +15,7 @@ from mtp_kernels.errors import MtpError
 from ..config import Settings, parse_config
 from ..files import read_json
 from ..tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
-from .gguf_names import choose_gguf, gguf_models, split_parts
+from .gguf_names import choose_gguf, gguf_models, head_file_for, split_parts
 from .safetensors_file import parse_header
 from .safetensors_layout import INDEX, head_file_names, shard_names, sidecar_name
 from .safetensors_names import is_head, is_vision
@@ -146,7 +146,8 @@ def fetch(source: HubId, purpose: Purpose, sketch_in: Path | None = None) -> Pat
 
         small: list[str] = []
         if chosen:
-            weights = split_parts(chosen)
+            beside = head_file_for(chosen, present)
+            weights = split_parts(chosen) + (split_parts(beside) if beside else [])
         elif "config.json" not in present:
             raise MtpError(f"{source.repo} has no config.json and no GGUF file; name a repository that holds a model")
         else:
@@ -158,6 +159,9 @@ def fetch(source: HubId, purpose: Purpose, sketch_in: Path | None = None) -> Pat
                 *(() if "tokenizer.json" in present else VOCABULARY_FILES),
             )
             small += [name for name in present if purpose == "everything" or (purpose == "model" and name in extras)]
+        if not weights:
+            wanted = "MTP head" if purpose == "head" else "safetensors weights"
+            raise MtpError(f"{source.repo} holds no {wanted}; name another repository")
         if sketch_in is None:
             return _download(source, dict.fromkeys(small + weights)) / chosen
         sketch_in.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from mtp_kernels.errors import MtpError
 
 from ..checkpoint import Checkpoint, HeadWeights
-from .gguf_names import choose_gguf, gguf_models, is_head_file
+from .gguf_names import choose_gguf, gguf_models, head_file_for
 from .head_fit import judge_norms, parse_norms, parse_wiring, with_raw_norms
 from .safetensors_layout import open_folder, open_head
 
@@ -49,15 +49,6 @@ def _separate_head(path: Path, checkpoint: Checkpoint) -> HeadWeights:
     return open_gguf_head(path, checkpoint.config)
 
 
-def _gguf_sidecar(checkpoint: Checkpoint) -> Path | None:
-    """`mtp-NAME.gguf` beside `NAME.gguf`; the two may end in different quantizations."""
-    folder, name = checkpoint.path.parent, checkpoint.path.name.lower()
-    heads = [file for file in gguf_models([path.name for path in folder.iterdir()]) if is_head_file(file)]
-    exact = [file for file in heads if file.lower() == f"mtp-{name}"]
-    related = [file for file in heads if name.startswith(file.lower()[4:-5].rsplit("-", 1)[0])]
-    return next((folder / file for file in exact + related), None)
-
-
 def open_checkpoint(
     model: Source,
     head: Source | None = None,
@@ -75,7 +66,8 @@ def open_checkpoint(
 
         checkpoint = open_gguf(path, with_head=head is None)
         if head is None and checkpoint.head is None and checkpoint.config.hybrid:
-            head = _gguf_sidecar(checkpoint)
+            beside = head_file_for(checkpoint.path.name, [file.name for file in path.parent.iterdir()])
+            head = path.with_name(beside) if beside else None
     if head is not None:
         checkpoint.head = _separate_head(locate(head, "head", sketch_in and sketch_in / "head"), checkpoint)
     if checkpoint.head:

@@ -50,7 +50,8 @@ def head_file_names(folder: Path, settings: Settings, present: Collection[str]) 
     """For a folder that is wanted only for its head."""
     if sidecar := sidecar_name(settings, present):
         return [sidecar]
-    return shard_names(folder, present, is_head) or shard_names(folder, present, lambda _: True)
+    is_drafter = shard_names(folder, present, lambda name: name == "fc.weight")  # its names have no prefix
+    return shard_names(folder, present, lambda name: bool(is_drafter) or is_head(name))
 
 
 def _listing(folder: Path) -> set[str]:

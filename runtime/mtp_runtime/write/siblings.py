@@ -17,6 +17,7 @@ from mtp_kernels.weights import FLOAT_TYPES
 from ..checkpoint import Checkpoint
 from ..files import creating, write_json
 from ..read.safetensors_file import Header, read_header
+from ..read.safetensors_layout import shard_names
 from .safetensors_stream import write_safetensors
 
 MANIFEST = "sibling-manifest.json"
@@ -83,7 +84,10 @@ def _cast_shard(source: Path, target: Path, header: Header, advance: Callable[[i
 def write_sibling(source: Path, target: Path, progress: Progress = lambda done, total: None) -> dict[str, Any]:
     """Casts every BF16 tensor to FP16 and copies all else. Returns the manifest."""
     files = _files(source)
-    headers = {name: read_header(source / name) for name in files if name.suffix == ".safetensors"}
+    listed = shard_names(source, [name.as_posix() for name in files], lambda _: True)  # so that none is missing
+    shards = {name for name in files if name.suffix == ".safetensors" and not name.name.startswith("._")}
+    shards |= set(map(Path, listed))
+    headers = {name: read_header(source / name) for name in shards}
     entries = [entry for header in headers.values() for entry in header.entries.values()]
     if not any(entry.dtype == "BF16" for entry in entries):
         raise MtpError(f"{source} has no BF16 safetensors tensors to cast; start from the BF16 checkpoint")
@@ -95,20 +99,20 @@ def write_sibling(source: Path, target: Path, progress: Progress = lambda done, 
         progress(done, total)
 
     with creating(target) as folder:
-        shards = {}
+        records = {}
         for name in files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if name in headers:
-                shards[name.as_posix()] = _cast_shard(source / name, folder / name, headers[name], advance)
+                records[name.as_posix()] = _cast_shard(source / name, folder / name, headers[name], advance)
             else:
                 shutil.copyfile(source / name, folder / name)
-        tensors = [tensor for shard in shards.values() for tensor in shard["tensors"].values()]
+        tensors = [tensor for shard in records.values() for tensor in shard["tensors"].values()]
         manifest = {
             "format_version": MANIFEST_VERSION,
             "cast_tensors": sum(tensor["source_dtype"] == "BF16" for tensor in tensors),
             "underflowed": sum(tensor["underflowed"] for tensor in tensors),
             "rounded": sum(tensor["rounded"] for tensor in tensors),
-            "shards": shards,
+            "shards": records,
         }
         write_json(folder / MANIFEST, manifest)
     return manifest
