@@ -65,6 +65,8 @@ class Sweep:
         ]
         arms = [(model, block_size) for model in models for block_size in self._blocks]
         for model in models:
+            if model.backend == "cpu":
+                model._checkpoint.touch_pages()
             threads = f", {count} threads" if (count := model._target.ops.threads) else ""
             self.say(f"running {model.dtype} on {model.backend} ({model.simd}{threads})")
         for model, block_size in arms:

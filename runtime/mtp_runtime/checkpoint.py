@@ -104,6 +104,11 @@ class Checkpoint:
                 with contextlib.suppress(OSError):  # older kernels know only some of it
                     mapping.madvise(advice)
 
+    def touch_pages(self) -> None:
+        """A warm-up. In a virtual machine, the first access to a page that was just read in is slow."""
+        for mapping in self._mappings():
+            np.frombuffer(mapping, np.uint8)[:: mmap.PAGESIZE].max()
+
     def release_pages(self) -> None:
         """Takes the mapped weights out of resident memory. They are read again if they are used."""
         for mapping in self._mappings():

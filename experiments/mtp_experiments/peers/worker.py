@@ -28,6 +28,8 @@ def _ours(task: Task, started: float) -> Measurement:
     generation = partial(Generation, model, ignore_eos=True)
     generation(task.prompt_ids[-1:], max_tokens=1).run()
     result: Measurement = {"first_token_s": time.time() - started, "decode": {}, "simd": model.simd}
+    if model.backend == "cpu":
+        model._checkpoint.touch_pages()
     for drafts in task.drafts:
         generation(task.prompt_ids[-2:], block_size=drafts + 1, max_tokens=2 * drafts + 2).run()
         timed = generation(task.prompt_ids, block_size=drafts + 1, max_tokens=task.max_tokens + 1)
