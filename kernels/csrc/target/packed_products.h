@@ -92,15 +92,35 @@ void quantize_as(const Matrix& w, const float* x, uint8_t* out) {
   }
 }
 
-// Unpacks a matrix's rows, a part at a time.
+// What an Unpacker keeps in memory. Its own fields then stay in registers, which short rows need.
+template <class Format>
+struct Workspace {
+  RowScales scales;
+  uint8_t copy[kMaxPackedColumns / kUnit * Format::kUnitBytes + Format::kOverread];
+
+  __attribute__((noinline, cold)) const uint8_t* padded(const uint8_t* row, int64_t bytes, int64_t reach) {
+    __builtin_memset(copy, 0, reach);
+    __builtin_memcpy(copy, row, bytes);
+    return copy;
+  }
+};
+
+// Unpacks a matrix's rows in order, a part at a time.
 template <class Format>
 class Unpacker {
  public:
   static constexpr int kHalves = Part<Format>::kHalves;
-  const int group_shift, groups;
+  const int group_shift, groups, parts;
 
-  MTP_INLINE explicit Unpacker(const Matrix& w)
-      : group_shift(__builtin_ctz(Format::group(w))), groups(w.columns >> group_shift), w_(w) {
+  MTP_INLINE Unpacker(const Matrix& w, int64_t first, Workspace<Format>& space)
+      : group_shift(__builtin_ctz(Format::group(w))),
+        groups(w.columns >> group_shift),
+        parts(parts_in(w.columns)),
+        w_(w),
+        space_(space),
+        reach_((w.columns + kUnit - 1) / kUnit * Format::kUnitBytes + Format::kOverread),
+        last_safe_(uintptr_t(w.data) + w.rows * w.row_bytes - reach_),
+        next_(w.data + first * w.row_bytes) {
     unroll<kHalves>([&](auto half) MTP_LAMBDA {
       constexpr int kHalf = decltype(half)::value;
       index_[kHalf] = constant<Ints, int32_t>([](int lane) { return Format::scale_of(Format::parcel(lane), kHalf); }) >>
@@ -110,58 +130,55 @@ class Unpacker {
 
   // Takes the scales of the next rows. Doing a few at once keeps their stores apart from their loads.
   MTP_INLINE void start(int64_t first, int rows) {
-    first_ = first;
     if constexpr (!Format::kScaleInBlock) {
-      Format::read_scales(w_, first, rows, scales_);
-      store(scales_.scale + rows * groups, Floats{});
-      store(scales_.second + rows * groups, Floats{});
+      Format::read_scales(w_, first, rows, space_.scales);
+      store(space_.scales.scale + rows * groups, Floats{});
+      store(space_.scales.second + rows * groups, Floats{});
     }
   }
 
-  MTP_INLINE const float* offsets(int row) const { return scales_.second + row * groups; }
+  MTP_INLINE const float* offsets(int row) const { return space_.scales.second + row * groups; }
 
-  // Calls body(part, codes, scales by half). A last, partial unit runs on into the next row, where
-  // it meets zero activations; only at the end of the matrix does it come from a padded copy.
+  // Calls body(part, codes, scales by half) for the next row, which is the `row`th since start(). A
+  // last, partial unit runs on into the row after, where it meets zero activations; only at the end
+  // of the matrix does a row come from a padded copy.
   template <class Body>
   MTP_INLINE void row(int row, Body&& body) {
-    const uint8_t* unit = w_.data + (first_ + row) * w_.row_bytes;
-    int64_t left = (w_.rows - first_ - row) * w_.row_bytes;
+    const uint8_t* unit = next_;
+    if (__builtin_expect(uintptr_t(unit) > last_safe_, 0)) unit = space_.padded(unit, w_.row_bytes, reach_);
+    next_ += w_.row_bytes;
     const int64_t ahead = kPrefetchBytes + (Format::kSplit ? kRowsAtOnce * w_.row_bytes : 0);  // of start(), too
-    const int parts = parts_in(w_.columns);
-    for (int part = 0; part < parts; unit += Format::kUnitBytes, left -= Format::kUnitBytes) {
-      const uint8_t* from = __builtin_expect(left >= int64_t(sizeof copy_), 1) ? unit : padded(unit, left);
+    const RowScales& scales = space_.scales;
+    int part = 0;
+    do {
       unroll<Format::kUnitBytes, 64>([&](auto at) MTP_LAMBDA { prefetch(unit + ahead + at.value); });
       unroll<kParcels, kLanes>([&](auto first) MTP_LAMBDA {
         constexpr int kFirst = decltype(first)::value;
         if (kFirst && part == parts) return;
         Bytes codes[8];
         Floats scale[kHalves];
-        Format::template unpack<kFirst>(from, codes);
+        Format::template unpack<kFirst>(unit, codes);
         if constexpr (Format::kScaleInBlock) {
-          scale[0] = gather_f16<Format>(from + kFirst * Format::kParcelBytes);
+          scale[0] = gather_f16<Format>(unit + kFirst * Format::kParcelBytes);
         } else {
           const int at = row * groups + (part * 32 * kLanes >> group_shift);
-          scale[0] = look_up(scales_.scale + at, index_[0]);
+          scale[0] = look_up(scales.scale + at, index_[0]);
           if constexpr (Format::kSplit)
-            scale[1] = look_up((Format::kOffsets ? scales_.scale : scales_.second) + at, index_[1]);
+            scale[1] = look_up((Format::kOffsets ? scales.scale : scales.second) + at, index_[1]);
         }
         body(part++, codes, scale);
       });
-    }
+      unit += Format::kUnitBytes;
+    } while (part < parts);
   }
 
  private:
-  __attribute__((noinline)) const uint8_t* padded(const uint8_t* unit, int64_t bytes) {
-    __builtin_memset(copy_, 0, sizeof copy_);
-    __builtin_memcpy(copy_, unit, bytes);
-    return copy_;
-  }
-
   const Matrix w_;
-  int64_t first_ = 0;
-  RowScales scales_;
+  Workspace<Format>& space_;
+  const int64_t reach_;  // bytes read from the start of a row
+  const uintptr_t last_safe_;
+  const uint8_t* next_;
   Ints index_[kHalves];
-  uint8_t copy_[Format::kUnitBytes + Format::kOverread];
 };
 
 // Lanes 0..3 become the sums of the four vectors, each added in the same order.
@@ -188,8 +205,8 @@ void multiply_packed(const Matrix& w, int64_t begin, int64_t end, const void* co
   };
   const Part<Format>* x[Fixed ? Fixed : kMostInputs];
   for_each_input([&](int i) MTP_LAMBDA { x[i] = static_cast<const Part<Format>*>(inputs[i]); });
-  Unpacker<Format> unpacker(w);
-  const int parts = parts_in(w.columns);
+  Workspace<Format> space;
+  Unpacker<Format> unpacker(w, begin, space);
   for (int64_t first = begin; first < end; first += kRowsAtOnce) {
     const int rows = end - first < kRowsAtOnce ? int(end - first) : kRowsAtOnce;
     unpacker.start(first, rows);
@@ -211,28 +228,35 @@ void multiply_packed(const Matrix& w, int64_t begin, int64_t end, const void* co
             });
           });
         });
-        for (int group = 0; Format::kOffsets && group < unpacker.groups; group += kLanes) {
-          const Floats offsets = load<Floats>(unpacker.offsets(row) + group);
-          for_each_input([&](int i) MTP_LAMBDA {
-            totals[i] = fma(offsets, load<Floats>(reinterpret_cast<const float*>(x[i] + parts) + group), totals[i]);
-          });
+        if constexpr (Format::kOffsets) {
+          int group = 0;
+          do {
+            const Floats offsets = load<Floats>(unpacker.offsets(row) + group);
+            for_each_input([&](int i) MTP_LAMBDA {
+              const float* sums = reinterpret_cast<const float*>(x[i] + unpacker.parts);
+              totals[i] = fma(offsets, load<Floats>(sums + group), totals[i]);
+            });
+          } while ((group += kLanes) < unpacker.groups);
         }
       }
       for_each_input([&](int i) MTP_LAMBDA { by_row[i][row] = totals[i]; });
     }
-    for (int i = 0; i < count; ++i) {
+    for_each_input([&](int i) MTP_LAMBDA {
       const Floats sums = sums_of_four(by_row[i]);
-      if (rows == kRowsAtOnce)
+      if (__builtin_expect(rows == kRowsAtOnce, 1))
         __builtin_memcpy(out[i] + first, &sums, kRowsAtOnce * sizeof(float));
       else
-        __builtin_memcpy(out[i] + first, &sums, rows * sizeof(float));
-    }
+        unroll<kRowsAtOnce - 1>([&](auto row) MTP_LAMBDA {
+          if (row.value < rows) out[i][first + row.value] = sums[row.value];
+        });
+    });
   }
 }
 
 template <class Format>
 void decode_packed_row(const Matrix& w, int64_t row, float* out) {
-  Unpacker<Format> unpacker(w);
+  Workspace<Format> space;
+  Unpacker<Format> unpacker(w, row, space);
   unpacker.start(row, 1);
   unpacker.row(0, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
     uint8_t natural[32 * kLanes];
