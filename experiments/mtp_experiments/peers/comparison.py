@@ -107,6 +107,13 @@ def _best_drafts(made: Plan, engine: Engine) -> int:
     return int(max(decode, key=lambda drafts: decode[drafts]["tok_s"]))
 
 
+def _warm_file_cache(checkpoint: Checkpoint) -> None:
+    """An engine that copies the weights can push the file out of the cache, at the next one's cost."""
+    checkpoint.map_pages()
+    checkpoint.touch_pages()
+    checkpoint.release_pages()
+
+
 def run(made: Plan, repeats: int, say: Callable[[str], None]) -> Rounds:
     """Each round times every engine on one prompt. The order reverses from round to round."""
     rounds = Rounds({engine.name: [] for engine in made.engines}, {}, [])
@@ -115,6 +122,7 @@ def run(made: Plan, repeats: int, say: Callable[[str], None]) -> Rounds:
             if engine.name not in rounds.measurements:
                 continue
             say(f"round {number} of {repeats}: {engine.name}")
+            _warm_file_cache(made.checkpoint)
             try:
                 if engine.name not in rounds.best_drafts:
                     rounds.best_drafts[engine.name] = _best_drafts(made, engine)
