@@ -8,9 +8,30 @@ from mtp_kernels.errors import MtpError, MtpWarning
 if TYPE_CHECKING:
     from .generation import Result, generate, stream
     from .model import Model, load
+    from .sampling import Distribution
+    from .speculation import Context, DepthPolicy, Draft, Drafter, Round
 
-__all__ = ["Model", "MtpError", "MtpWarning", "Result", "generate", "load", "stream"]
-_HOMES = {"Model": "model", "load": "model", "Result": "generation", "generate": "generation", "stream": "generation"}
+__all__ = [
+    "Context",
+    "DepthPolicy",
+    "Distribution",
+    "Draft",
+    "Drafter",
+    "Model",
+    "MtpError",
+    "MtpWarning",
+    "Result",
+    "Round",
+    "generate",
+    "load",
+    "stream",
+]
+_HOMES = {
+    **dict.fromkeys(("Model", "load"), "model"),
+    **dict.fromkeys(("Result", "generate", "stream"), "generation"),
+    **dict.fromkeys(("Context", "DepthPolicy", "Draft", "Drafter", "Round"), "speculation"),
+    "Distribution": "sampling",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@ import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -12,7 +12,20 @@ from typer import Argument, Option
 from mtp_kernels.errors import MtpError
 
 from . import terminal
-from .terminal import Backend, Dtype, Head, Json, Profile, Thinking, Threads, Version, note, print_json, print_table
+from .terminal import (
+    HELP,
+    Backend,
+    Dtype,
+    Head,
+    Json,
+    Profile,
+    Thinking,
+    Threads,
+    Version,
+    note,
+    print_json,
+    print_table,
+)
 
 app = terminal.new_app()
 HeadNorms = Annotated[str, Option(help=terminal.HEAD_NORMS_HELP)]
@@ -35,9 +48,20 @@ def generate(
     max_tokens: Annotated[int, Option(min=1, help="New tokens at most.")] = 256,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past stop tokens.")] = False,
     block_size: Annotated[
-        int | None, Option(min=1, max=16, help="Rows verified per round: drafts + 1. Default: 3 with a head, else 1.")
+        str | None, Option(help="Rows verified per round (drafts + 1), or auto. Default: 3 with a drafter, else 1.")
     ] = None,
-    temperature: Annotated[float, Option(help="Only 0, greedy decoding, is available.")] = 0,
+    temperature: Annotated[float, Option(help=HELP["temperature"])] = 0,
+    top_k: Annotated[int, Option(help=HELP["top_k"])] = 0,
+    top_p: Annotated[float, Option(help=HELP["top_p"])] = 1,
+    min_p: Annotated[float, Option(help=HELP["min_p"])] = 0,
+    repetition_penalty: Annotated[float, Option(help=HELP["repetition_penalty"])] = 1,
+    presence_penalty: Annotated[float, Option(help=HELP["presence_penalty"])] = 0,
+    seed: Annotated[int | None, Option(help="For sampling. Default: a new one, which is printed.")] = None,
+    drafter: Annotated[str | None, Option(help=HELP["drafter"])] = None,
+    draft_model: Annotated[str | None, Option(help=HELP["draft_model"])] = None,
+    verifier: Annotated[str, Option(help=HELP["verifier"])] = "coupled",
+    policy: Annotated[str | None, Option(help=HELP["policy"])] = None,
+    min_confidence: Annotated[float, Option(help=HELP["min_confidence"])] = 0,
     backend: Backend = None,
     dtype: Dtype = None,
     threads: Threads = None,
@@ -52,14 +76,18 @@ def generate(
     """Stream the model's answer to one prompt."""
     from mtp_kernels.bandwidth import read_bandwidth
 
+    from . import roles
     from .generation import Generation
     from .model import load
     from .profile import profile_rows, profile_table, require_counters
+    from .sampling import Sampling
 
     if (prompt is None) == (prompt_ids is None):
         raise MtpError("give one prompt: either --prompt TEXT or --prompt-ids 1,2,3")
-    if temperature:
-        raise MtpError("sampling is not available; use --temperature 0")
+    size = None if block_size is None else terminal.block_size(block_size)
+    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty)
+    choices: dict[roles.Role, str | None] = {"drafter": drafter, "verifier": verifier, "policy": policy}
+    names: dict[str, Any] = {role: roles.known_name(role, name) for role, name in choices.items() if name}
     given = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
     request = terminal.whole_numbers(prompt_ids or "", "--prompt-ids") if given is None else given
     loaded = load(
@@ -76,7 +104,12 @@ def generate(
     generation = Generation(
         loaded,
         request,
-        block_size=block_size,
+        block_size=size,
+        **asdict(sampling),
+        **names,
+        seed=seed,
+        draft_model=load(draft_model, backend=backend, dtype=dtype, threads=threads) if draft_model else None,
+        min_confidence=min_confidence,
         max_tokens=max_tokens,
         raw=raw,
         thinking=thinking,
@@ -94,7 +127,9 @@ def generate(
         result = generation.result()
         speed = f" at {result.decode_tok_s:.1f} tok/s" if result.decode_tok_s else ""
         drafts = f", {result.accepted} of {result.drafted} accepted" if result.drafted else ""
-        block = f"block {result.block_size} (drafts: {result.block_size - 1}{drafts})"
+        most = f"{'up to ' * (result.policy != 'fixed' or min_confidence > 0)}{result.block_size - 1}"
+        block = f"block {size or result.block_size} (drafts: {most}{drafts})"
+        block += "" if result.seed is None else f"; seed {result.seed}"
         note(f"{len(result.token_ids)} tokens{speed}; {block}; {result.dtype} on {result.backend} ({result.simd})")
     report = asdict(result)
     if profile:

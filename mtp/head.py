@@ -1,9 +1,9 @@
-"""The MTP head, and the drafter that chains it."""
+"""The MTP head."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import numpy as np
 
-from mtp_kernels.ops import Array
+from mtp_kernels.ops import Array, Ids, Shortlist
+from mtp_kernels.weights import Floats
 from mtp_runtime.checkpoint import HeadWeights
 from mtp_runtime.layers import Decoder, Hidden, State
 from mtp_runtime.schema import floats
@@ -28,16 +28,16 @@ class Head:
         self._decoder = Decoder(ops, target.config, tensors, recurrent=(False,), phase="drafting")
         self._vocabulary = target.config.vocabulary
         self._wants_cheap = cheap and ops.dtype != "float32" and self._vocabulary >= _LARGE_VOCABULARY
-        self._cheap_argmax: Callable[[Array], Array] | None = None
+        self._shortlist: Shortlist | None = None
 
     def prepare(self) -> None:
         """Builds the cheap `lm_head`, once. Plain decoding and a first token need not wait for it."""
-        if self._wants_cheap and self._cheap_argmax is None:
-            self._cheap_argmax = self.ops.cheap_argmax(self._lm_head, self._vocabulary)
+        if self._wants_cheap and self._shortlist is None:
+            self._shortlist = self.ops.shortlist(self._lm_head, self._vocabulary)
 
     @property
     def is_cheap(self) -> bool:
-        return self._cheap_argmax is not None
+        return self._shortlist is not None
 
     def new_state(self) -> State:
         return self._decoder.new_state()
@@ -55,31 +55,14 @@ class Head:
 
     def greedy(self, hidden: Hidden) -> Array:
         self.ops.enter("drafting")
-        return (
-            self._cheap_argmax(hidden.normed) if self._cheap_argmax else self.ops.argmax(hidden.normed, self._lm_head)
-        )
+        if self._shortlist is None:
+            return self.ops.argmax(hidden.normed, self._lm_head)
+        ids, logits = self._shortlist(hidden.normed)
+        return self.ops.tokens([ids[logits.argmax()] if np.isfinite(logits).all() else -1])
 
-
-class HeadDrafter:
-    """Keeps the head's cache at one row per committed token, each made from the target's hidden state."""
-
-    def __init__(self, head: Head) -> None:
-        self._head = head
-        self.state = head.new_state()
-        self._last: Hidden | None = None
-
-    @property
-    def states(self) -> Sequence[Any]:
-        return self.state.layers
-
-    def observe(self, hidden: Hidden, following: Array) -> None:
-        self._last = self._head.forward(hidden, following, self.state)
-
-    def propose(self, count: int) -> Array:
-        assert self._last is not None
-        hidden, drafts = self._last, [self._head.greedy(self._last)]
-        while len(drafts) < count:
-            hidden = self._head.forward(hidden, drafts[-1], self.state, speculative=True)
-            drafts.append(self._head.greedy(hidden))
-        self.state.commit(0)  # these rows held the head's own guesses of the hidden state
-        return self._head.ops.join(drafts)
+    def scores(self, hidden: Hidden) -> tuple[Ids | None, Floats]:
+        """One row's logits: for the listed tokens, or for all."""
+        self.ops.enter("drafting")
+        if self._shortlist:
+            return self._shortlist(hidden.normed)
+        return None, self.ops.read_floats(self.ops.logits(hidden.normed, self._lm_head))[0]

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from mtp_runtime.target import Target
 
 from .head import Head
 from .loop import PREFILL_CHUNK
+from .speculation import DepthPolicy
 
 DEMO = Path(__file__).parent / "demo"
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
@@ -25,6 +26,10 @@ _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32
 
 def resolve(model: Source) -> Source:
     return DEMO if model == "demo" else model
+
+
+def is_bundled(name: str) -> bool:
+    return resolve(name) != name
 
 
 def parse_dtype(name: str) -> str:
@@ -41,6 +46,7 @@ class Model:
         self._checkpoint = checkpoint
         self._target = Target(ops, checkpoint.config, checkpoint.tensors)
         self._head = Head(self._target, checkpoint.head, cheap_drafts) if checkpoint.head else None
+        self._learnt: dict[Hashable, DepthPolicy] = {}  # the `auto` policies, by what they were used with
 
     def __repr__(self) -> str:
         return f"<mtp.Model {self._checkpoint.path}: {self.dtype} on {self.backend} ({self.simd})>"

@@ -1,11 +1,25 @@
-"""The three roles in a round, and the simplest verifier and depth policy."""
+"""The three roles in a round: drafter, verifier and depth policy. Researchers subclass these."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
-from mtp_kernels.ops import Array
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mtp_kernels.errors import MtpError
+from mtp_kernels.ops import Ops
+from mtp_kernels.weights import Floats
 from mtp_runtime.layers import Hidden
+
+from .sampling import Distribution, Randomness, Sampler, all_ids, softmax_weights
+
+if TYPE_CHECKING:
+    from .model import Model
+
+
+class NonFiniteLogits(ArithmeticError):
+    """Its argument says whose: "model" or "head"."""
 
 
 @dataclass(frozen=True)
@@ -14,6 +28,9 @@ class Round:
 
     drafts: tuple[int, ...]
     tokens: tuple[int, ...]  # emitted: the accepted drafts, then one token of the target's own
+    seconds: float = 0.0
+    dropped: tuple[int, ...] = ()  # drafted after `drafts`, but not verified, as the policy thought better of it
+    confidences: tuple[float, ...] = ()  # of the drafts and the dropped ones, if the policy reads them
     # Null on a lazy back end, where a timer measures nothing and a count would need a host read.
     draft_s: float | None = None
     verify_s: float | None = None
@@ -25,43 +42,92 @@ class Round:
         return len(self.tokens) - 1
 
 
-class Drafter(Protocol):
-    """Serves one sequence."""
-
-    @property
-    def states(self) -> Sequence[Any]:
-        """Its layers' states, which a lazy back end evaluates after each prefill chunk."""
-
-    def observe(self, hidden: Hidden, following: Array) -> None:
-        """The target's hidden states for newly committed rows, and the token that followed each."""
-
-    def propose(self, count: int) -> Array:
-        """Up to `count` tokens to follow the last one observed."""
+class Draft(NamedTuple):
+    token: int  # the built-in drafters may leave it on the device, as an array of one
+    # From 0 to 1. Under sampling it must not depend on which token was drawn, as a policy may drop the draft for it.
+    confidence: float = 1.0
+    distribution: Distribution | None = None  # what it was drawn from; None if no chance was involved
 
 
-class Verifier(Protocol):
-    def __call__(self, drafts: Sequence[int], choices: Sequence[int]) -> list[int]:
-        """The tokens to emit. `choices[i]` is the target's own token after i drafts."""
+class Context:
+    """What a drafter sees of its sequence."""
+
+    def __init__(self, ops: Ops, vocabulary: int, sampler: Sampler, reads_confidence: bool) -> None:
+        self.tokens: list[int] = []  # the prompt and the answer so far; read it, never change it
+        self.vocabulary = vocabulary
+        self._ops = ops
+        self._sampler = sampler
+        self._only_argmax = sampler.settings.is_argmax and not reads_confidence  # so no logits need be read
+        self._prefilling = True
+        self._hidden = Hidden(None, None)
+
+    def hidden(self, layer: int | None = None) -> Floats:
+        """The target's newly committed rows. The last one led to `tokens[-1]`.
+
+        By default they are what `lm_head` reads; for one of the drafter's `layers`, the residual stream after it.
+        """
+        if layer is not None and layer not in self._hidden.taps:
+            raise MtpError(f"the drafter asked for layer {layer}; list it in the drafter's `layers`")
+        return self._ops.read_floats(self._hidden.normed if layer is None else self._hidden.taps[layer].residual)
+
+    def sample(self, logits: ArrayLike, after: Sequence[int] = (), ids: ArrayLike | None = None) -> Draft:
+        """Chooses a draft as the target would: with the request's settings and, if coupled, its noise.
+
+        Args:
+            logits: One for each token, or for each of `ids`, which ascend.
+            after: This round's earlier drafts.
+        """
+        sampler, known = self._sampler, None if ids is None else np.asarray(ids, np.int32)
+        scores, candidates = np.asarray(logits, np.float32), all_ids(self.vocabulary) if known is None else known
+        if scores.shape != candidates.shape or not scores.size or (known is not None and (np.diff(known) <= 0).any()):
+            raise MtpError(f"a drafter must give {len(candidates)} logits in one row, for ids that ascend")
+        if not np.isfinite(scores.max()):
+            raise NonFiniteLogits("head")
+        scores = sampler.penalized(scores, after, known)
+        distribution = sampler.settings.distribution(candidates, scores)
+        if not sampler.settings.temperature:
+            return Draft(int(distribution.ids[0]), 1 / float(softmax_weights(scores).sum()))
+        token = sampler.random.draw(distribution, len(after))
+        return Draft(token, float(distribution.probabilities.max()), distribution)
 
 
-class DepthPolicy(Protocol):
-    def depth(self) -> int:
-        """Drafts wanted in the next round, which may be 0."""
+class Drafter:
+    """Guesses the next tokens. One is made for each sequence, from the model."""
 
-    def observe(self, finished: Round) -> None: ...
+    layers: Sequence[int] = ()  # the target's layers whose output `context.hidden(layer)` should give
+
+    def __init__(self, model: "Model") -> None:
+        self.model = model
+
+    def observe(self, context: Context) -> None:
+        """Called after each chunk of the prompt and after each round."""
+
+    def propose(self, context: Context, count: int) -> Iterable[int | Draft]:
+        """Up to `count` tokens to follow `context.tokens`. A generator is closed once enough are drawn."""
+        raise NotImplementedError
 
 
-def verify_greedily(drafts: Sequence[int], choices: Sequence[int]) -> list[int]:
-    accepted = next((i for i, draft in enumerate(drafts) if draft != choices[i]), len(drafts))
-    return list(choices[: accepted + 1])
+class DepthPolicy:
+    """Chooses how many drafts a round verifies. One is made for each sequence, from the block size's drafts."""
 
+    reads_confidence = False  # on mlx, that costs a host read for each draft
 
-@dataclass(frozen=True)
-class FixedDepth:
-    drafts: int
+    def __init__(self, most: int) -> None:
+        self.most = most
 
-    def depth(self) -> int:
-        return self.drafts
+    def depth(self, confidences: Sequence[float]) -> int:
+        """The drafts wanted, which may be 0. It is asked again after each draft, and may then drop some."""
+        return self.most
 
     def observe(self, finished: Round) -> None:
         pass
+
+    @property
+    def _resting(self) -> bool:
+        """Whether the round after this one will have no drafts, whatever this one brings."""
+        return not self.most
+
+
+# From the drafts, the target's distribution after each number of them, and chance, to the tokens to emit:
+# the accepted drafts and one more. Drafts always come with a distribution here.
+Verifier = Callable[[Sequence[Draft], Callable[[int], Distribution], Randomness], list[int]]

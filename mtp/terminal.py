@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
-from typing import Annotated, Any, NoReturn, TextIO
+from typing import Annotated, Any, Literal, NoReturn, TextIO
 
 import typer
 
@@ -29,6 +29,19 @@ QUANTIZE_HELP = "On cpu, give packed weights 8-bit activations."
 CHEAP_DRAFTS_HELP = "On cpu, shortlist draft tokens with a one-bit lm_head. The output is the same."
 HEAD_NORMS_HELP = "Overrule which head norms lack their +1: raw, shifted, or a list such as q_norm,k_norm."
 HEAD_WIRING_HELP = "Overrule how the head is fed: pre-norm, hidden-first, or both."
+HELP = {
+    "temperature": "0, the default, is greedy.",
+    "top_k": "Keep this many tokens; 0 keeps all.",
+    "top_p": "Keep the likeliest tokens that add up to this probability.",
+    "min_p": "Drop tokens less likely than this share of the likeliest.",
+    "repetition_penalty": "Divides the logits of tokens in the prompt or the answer; 1 is none.",
+    "presence_penalty": "Taken from the logits of tokens already in the answer.",
+    "drafter": "head, lookup, head+lookup, or one from an installed package. Default: head.",
+    "draft_model": "A small model with the same tokens, to draft with.",
+    "verifier": "For sampling: coupled (the same text at every block size), rejection or block.",
+    "policy": "Chooses each round's depth within the block size: fixed, auto, or one from an installed package.",
+    "min_confidence": "Stop drafting at the first draft less confident than this.",
+}
 
 
 def _show_version(wanted: bool) -> None:
@@ -74,6 +87,14 @@ def whole_numbers(text: str, flag: str) -> list[int]:
         return [int(word) for word in text.strip("[] ").replace(",", " ").split()]
     except ValueError:
         raise MtpError(f"{flag} takes whole numbers separated by commas, not {text!r:.60}") from None
+
+
+def block_size(text: str) -> int | Literal["auto"]:
+    if text.strip().lower() == "auto":
+        return "auto"
+    if not (re.fullmatch(r"\s*[0-9]{1,2}\s*", text) and 1 <= int(text) <= 16):
+        raise MtpError(f"--block-size takes a whole number from 1 to 16, or auto, not {text!r:.60}")
+    return int(text)
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import mtp
-from mtp.generation import prompt_ids
-from mtp_experiments.prompts import read_prompts
+from mtp.prompts import read_prompts
+from mtp.request import prompt_ids
 
 POSITIONS = 1000  # at most, for each category
 
@@ -21,16 +21,15 @@ POSITIONS = 1000  # at most, for each category
 def main(name: str, prompts: str) -> None:
     model = mtp.load(name, backend="cpu")
     target, ops = model._target, model._target.ops
-    cheap = ops.cheap_argmax(target.lm_head, target.config.vocabulary)
-    assert cheap
+    shortlist = ops.shortlist(target.lm_head, target.config.vocabulary)
+    assert shortlist
     hits: dict[str, list[bool]] = defaultdict(list)
     for prompt in read_prompts(Path(prompts)):
         if room := POSITIONS - len(hits[prompt.category]):
             ids = prompt_ids(model._checkpoint, prompt.content, raw=True)[: min(room, 200)]
             hidden = target.forward(ops.tokens(ids), target.new_state())
-            hits[prompt.category] += list(
-                np.concatenate([cheap(row[None]) for row in hidden.normed]) == target.greedy(hidden)
-            )
+            best = [listed[scores.argmax()] for listed, scores in (shortlist(row[None]) for row in hidden.normed)]
+            hits[prompt.category] += list(np.array(best) == target.greedy(hidden))
     for category, found in hits.items():
         print(f"{category}: {np.mean(found):.1%} of {len(found)}")
 

@@ -1,5 +1,8 @@
 import functools
 import json
+import os
+import shutil
+import tomllib
 from typing import NamedTuple
 
 import hypothesis
@@ -64,6 +67,39 @@ def command(capsys, monkeypatch, tmp_path):
         return Outcome(ended.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def short(tmp_path):
+    """The settings of a sweep that takes a moment."""
+    (tmp_path / "prompts.txt").write_text("Explain: lists\nContinue the story: It was late.\n")
+    return {"prompts": tmp_path / "prompts.txt", "max_tokens": 6, "backend": "cpu", "out": tmp_path / "run"}
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """The folder of a sweep of the demo's siblings, which tests must not change."""
+    from mtp_experiments import run_sweep
+
+    folder = tmp_path_factory.mktemp("recorded")
+    run_sweep(block_size=[2, 4], record=5, sample=8, max_tokens=32, backend="cpu", threads=1, out=folder)
+    return folder
+
+
+@pytest.fixture
+def plugin(tmp_path, monkeypatch):
+    """Puts tests/support/plugin on the path as an installed package, for this process and its children."""
+    from environment import ROOT
+
+    site = shutil.copytree(ROOT / "tests/support/plugin", tmp_path / "site")
+    project = tomllib.loads((site / "pyproject.toml").read_text())["project"]
+    (record := site / "my_drafters-1.dist-info").mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: my-drafters\nVersion: 1\n")
+    groups = project["entry-points"].items()
+    lines = [line for group, named in groups for line in (f"[{group}]", *map(" = ".join, named.items()))]
+    (record / "entry_points.txt").write_text("\n".join(lines))
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
 
 
 def pytest_addoption(parser):

@@ -4,13 +4,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .plots import plot_acceptance
+    from .divergence.study import diverge
+    from .markup import colored_text
+    from .pairing import compare
+    from .plots import plot_acceptance, plot_categories, plot_phases, plot_siblings, plot_speedup
+    from .prediction import cost_model
     from .results import read_trials
     from .summary import summarize
     from .sweep import run_sweep
+    from .traces import replay
 
-__all__ = ["plot_acceptance", "read_trials", "run_sweep", "summarize"]
-_HOMES = {"plot_acceptance": "plots", "read_trials": "results", "run_sweep": "sweep", "summarize": "summary"}
+__all__ = [
+    "colored_text",
+    "compare",
+    "cost_model",
+    "diverge",
+    "plot_acceptance",
+    "plot_categories",
+    "plot_phases",
+    "plot_siblings",
+    "plot_speedup",
+    "read_trials",
+    "replay",
+    "run_sweep",
+    "summarize",
+]
+_HOMES = {
+    **{name: "plots" for name in __all__ if name.startswith("plot_")},
+    "colored_text": "markup",
+    "compare": "pairing",
+    "cost_model": "prediction",
+    "diverge": "divergence.study",
+    "read_trials": "results",
+    "replay": "traces",
+    "run_sweep": "sweep",
+    "summarize": "summary",
+}
 
 
 def __getattr__(name: str) -> Any:

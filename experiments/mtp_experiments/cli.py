@@ -1,36 +1,73 @@
 """The `mtp-bench` command. Work is imported late, so that `--help` is quick."""
 
+import contextlib
 import sys
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+import typer
+from typer import Option
 
 from mtp import terminal
-from mtp.terminal import Backend, Dtype, Head, Json, Profile, Thinking, Threads, Version, note, print_json, print_table
+from mtp.terminal import HELP, Json, Profile, Thinking, Version, note
 
-sweep_app, tools_app = terminal.new_app(), terminal.new_app()
+from . import tools_cli
+from .flags import (
+    BlockSizes,
+    Categories,
+    Config,
+    DeriveSibling,
+    Dtypes,
+    MaxTokens,
+    Models,
+    Prompts,
+    Sample,
+    Values,
+    axis,
+)
+
+app = terminal.new_app()
+_TOOLS = [command.callback.__name__ for command in tools_cli.app.registered_commands if command.callback]
 
 
-@sweep_app.command(epilog="Benchmarks: `mtp-bench kernels` and `mtp-bench peers`; each has its own --help.")
+@app.command(epilog=f"Subcommands, each with its own --help: {', '.join(_TOOLS)}.")
 def sweep(
-    config: Annotated[Path | None, Argument(metavar="[CONFIG.yaml]", help="Settings; flags override them.")] = None,
-    block_size: Annotated[
-        list[str] | None, Option(help="Rows verified per round: drafts + 1. Repeat it, or write 2,3,4. Default: 3.")
-    ] = None,
-    model: Annotated[str | None, Option(help=f"{terminal.MODEL_HELP} Default: demo.")] = None,
-    head: Head = None,
-    prompts: Annotated[str | None, Option(help="A JSON Lines, CSV or text file. Default: 24 bundled prompts.")] = None,
-    max_tokens: Annotated[int | None, Option(help="New tokens per trial at most. Default: 96.")] = None,
+    config: Config = None,
+    block_size: BlockSizes = None,
+    model: Models = None,
+    head: Annotated[Values, axis("A drafter folder, sidecar file or hub id that holds the MTP head.", "HEAD")] = None,
+    derive_sibling: DeriveSibling = None,
+    prompts: Prompts = None,
+    categories: Categories = None,
+    sample: Sample = None,
+    max_turns: Annotated[int | None, Option(help="Of a prompt with several turns. Default: all.")] = None,
+    context_length: Annotated[Values, axis("Pad or cut each prompt to this many tokens.")] = None,
+    max_tokens: MaxTokens = None,
     repeats: Annotated[int | None, Option(help="Trials per prompt and arm. Default: 1.")] = None,
     out: Annotated[str | None, Option(help="A folder for the results. Default: results/DATE-TIME.")] = None,
-    derive_sibling: Annotated[bool | None, Option("--derive-sibling", help="Also run the model's FP16 cast.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the arms, and load nothing.")] = False,
+    record: Annotated[int | None, Option(help="Record this many drafts at every position, for replay.")] = None,
+    control: Annotated[bool | None, Option("--control", help="Run plain decoding twice, to show the noise.")] = None,
+    fresh_process: Annotated[bool | None, Option("--fresh-process", help="Give each arm its own process.")] = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    seed: Annotated[int | None, Option(help="For the order of arms, the sample and sampling. Default: 0.")] = None,
+    temperature: Annotated[Values, axis(HELP["temperature"])] = None,
+    top_k: Annotated[Values, axis(HELP["top_k"])] = None,
+    top_p: Annotated[Values, axis(HELP["top_p"])] = None,
+    min_p: Annotated[Values, axis(HELP["min_p"])] = None,
+    repetition_penalty: Annotated[Values, axis(HELP["repetition_penalty"])] = None,
+    presence_penalty: Annotated[Values, axis(HELP["presence_penalty"])] = None,
+    drafter: Annotated[Values, axis(HELP["drafter"])] = None,
+    draft_model: Annotated[Values, axis(HELP["draft_model"], "MODEL")] = None,
+    verifier: Annotated[Values, axis(HELP["verifier"])] = None,
+    policy: Annotated[Values, axis(HELP["policy"])] = None,
+    min_confidence: Annotated[Values, axis(HELP["min_confidence"])] = None,
     raw: Annotated[bool | None, Option("--raw", help="Skip the chat template.")] = None,
     thinking: Thinking = None,
     ignore_eos: Annotated[bool | None, Option("--ignore-eos", help="Go on past stop tokens.")] = None,
-    backend: Backend = None,
-    dtype: Dtype = None,
-    threads: Threads = None,
+    prefill_chunk: Annotated[Values, axis("Prompt tokens per pass. Default: 512.")] = None,
+    backend: Annotated[Values, axis("cpu or mlx. Default: mlx on Apple silicon, else cpu.")] = None,
+    dtype: Dtypes = None,
+    threads: Annotated[Values, axis("For cpu. Default: the physical cores.")] = None,
     quantize_activations: Annotated[
         bool | None, Option("--quantize-activations/--no-quantize-activations", help=terminal.QUANTIZE_HELP)
     ] = None,
@@ -43,99 +80,47 @@ def sweep(
     json: Json = False,
     version: Version = False,
 ) -> None:
-    """Measure speculative decoding against plain decoding, by block size and sibling."""
-    flags = {name: value for name, value in locals().items() if name not in ("config", "profile", "json", "version")}
-    from .config import load_config
+    """Measure speculative decoding against plain decoding. The same command resumes a run that was cut short.
 
-    if block_size:
-        flags["block_size"] = [size for text in block_size for size in terminal.whole_numbers(text, "--block-size")]
+    A flag that takes VALUES is an axis: repeat it, or separate the values with commas. So is one that takes a path.
+    """
+    flags = {k: v for k, v in locals().items() if k not in ("config", "dry_run", "profile", "json", "version")}
+    from .config_file import load_config
+
     settings = load_config(config, flags)
+    if dry_run:
+        from .listing import show_arms
 
-    from mtp.profile import profile_table, require_counters
+        return show_arms(settings, json)
+
+    from mtp.profile import require_counters
     from mtp_kernels.backends import choose_backend, make_ops
-    from mtp_kernels.bandwidth import read_bandwidth
 
-    from . import results, table
-    from .summary import arm_rows, profile_of
+    from .plan import Plan
+
+    for name in settings.backend if profile else ():
+        require_counters(make_ops(choose_backend(name), "float32", 1))
+    plan = Plan(settings, {})
+
+    from . import listing
     from .sweep import Sweep
 
-    if profile:
-        require_counters(make_ops(choose_backend(settings.backend), "float32", 1))
-    with terminal.progress_bar("trials") as progress:
-        planned = Sweep(settings, note, progress)
+    # A researcher's drafter may print.
+    with terminal.progress_bar("trials") as progress, contextlib.redirect_stdout(sys.stderr):
+        planned = Sweep(plan, note, progress)
         try:
             trials = planned.run()
-        except BaseException:
-            if planned.out and (planned.out / results.TRIALS).exists():
-                note(f"the finished trials are saved in {planned.out}")
+        except (KeyboardInterrupt, SystemExit):
+            if planned.out and planned.out.exists():
+                note(f"the finished trials are in {planned.out}; the same command resumes")
             raise
-    arms = arm_rows(trials)
-    bandwidth = read_bandwidth(settings.threads) if profile else 0
-    for arm in arms:
-        if profile:
-            own = trials[(trials.dtype == arm["dtype"]) & (trials.block_size == arm["block_size"])]
-            arm |= {"bandwidth_gb_s": bandwidth / 1e9, "profile": profile_of(own, bandwidth)}
-        if arm["warning"]:
-            note(f"warning: {arm['dtype']}, block {arm['block_size']}: {arm['warning']}")
-    where = {key: trials[key].iloc[0] for key in ("backend", "simd", "machine")}
-    if json:
-        return print_json({"format_version": results.FORMAT_VERSION, "arms": arms, **where, "out": str(planned.out)})
-    heading = f"{arms[0]['model']} on {where['backend']} ({where['simd']}), {trials.prompt_index.nunique()} prompts\n"
-    print(terminal.printable(heading))
-    print_table(table.table_rows(arms), right_from=1)
-    for arm in arms if profile else ():
-        print(f"\n{arm['dtype']}, block {arm['block_size']}")
-        print_table(profile_table(arm["profile"], bandwidth), right_from=1)
-    saved = f"Saved {results.TRIALS}, {results.CONFIG} and {results.PLOT} in {planned.out}"
-    print("", *table.footnotes(arms), terminal.printable(saved), sep="\n")
-
-
-@tools_app.command()
-def kernels(
-    encodings: Annotated[
-        str, Option(help="Such as bfloat16, affine4, Q4_0 or Q6_K; or all.")
-    ] = "bfloat16,float16,affine4",
-    simd: Annotated[str | None, Option(help="An instruction set. Default: the best that this CPU has.")] = None,
-    threads: Threads = None,
-    repeats: Annotated[int, Option(min=2, max=1000, help="Interleaved passes.")] = 9,
-    json: Json = False,
-) -> None:
-    """Time the cpu back end's matrix products against the machine's read bandwidth."""
-    from . import kernel_benchmark
-
-    with terminal.progress_bar("passes") as progress:
-        report = kernel_benchmark.measure(encodings, simd, threads, repeats, progress)
-    if json:
-        return print_json(report)
-    print(kernel_benchmark.heading(report))
-    print_table(kernel_benchmark.table_rows(report), right_from=1)
-
-
-@tools_app.command()
-def peers(
-    model: Annotated[str, Option(help=terminal.MODEL_HELP)] = "demo",
-    head: Head = None,
-    llama_cpp: Annotated[Path | None, Option(metavar="DIR", help="The folder of its programs. Default: PATH.")] = None,
-    block_size: Annotated[str, Option(help="The block sizes among which each engine's best is found.")] = "2,3,4",
-    max_tokens: Annotated[int, Option(min=2, help="Tokens decoded in each measurement.")] = 128,
-    prefill_tokens: Annotated[int, Option(min=1, help="The length of the timed prompt.")] = 512,
-    repeats: Annotated[int, Option(min=1, max=1000, help="Interleaved rounds, each on another prompt.")] = 3,
-    backend: Backend = None,
-    threads: Threads = None,
-    json: Json = False,
-) -> None:
-    """Time this engine beside llama.cpp, mlx-lm and mlx-vlm, whichever can read the model."""
-    from .peers import comparison, report
-
-    sizes = terminal.whole_numbers(block_size, "--block-size")
-    plan = comparison.plan(model, head, llama_cpp, sizes, max_tokens, prefill_tokens, backend, threads)
-    figures = report.figures(plan, comparison.run(plan, repeats, note))
-    if json:
-        return print_json(figures)
-    report.show(figures)
+    assert planned.out
+    listing.show_run(trials, planned.out, profile, json)
+    if failed := int((trials.status == "failed").sum()):
+        note(f"error: {failed} of {len(trials)} trials failed; to retry them, add --out {planned.out}")
+        raise typer.Exit(1)
 
 
 def main() -> None:
     arguments = sys.argv[1:]
-    is_tool = arguments[:1] in (["kernels"], ["peers"])
-    terminal.run(tools_app if is_tool else sweep_app, "mtp-bench", arguments)
+    terminal.run(tools_cli.app if arguments and arguments[0] in _TOOLS else app, "mtp-bench", arguments)

@@ -1,20 +1,16 @@
-"""A sweep's settings, from a YAML file and from flags."""
+"""A sweep's settings. Each one that changes a result is an axis: one value, or a list to sweep."""
 
-import difflib
-import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, WithJsonSchema
 
-from mtp import MtpError
-from mtp.generation import MAX_BLOCK_SIZE
-from mtp_runtime.files import read_text
+from mtp import MtpError, roles, terminal
+from mtp.request import MAX_BLOCK_SIZE
+from mtp.terminal import HELP
 
 FORMAT_VERSION = 1
-_MAX_BYTES = 2**20
+MAX_ARMS, MAX_TRIALS = 1_000, 1_000_000
+T = TypeVar("T")
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -23,129 +19,123 @@ def _not_a_switch(value: Any) -> Any:
     return value
 
 
-Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1)]
+def _listed(value: Any) -> Any:
+    values = value if isinstance(value, list | tuple | range) else [value]
+    if not 1 <= len(values) <= MAX_ARMS:
+        raise ValueError(f"give from 1 to {MAX_ARMS:,} values")
+    return values
+
+
+def _split(value: Any) -> Any:
+    """As `_listed`, but `2, 3` is two values."""
+    words = [v.strip("[] ").replace(",", " ").split() if isinstance(v, str) else [v] for v in _listed(value)]
+    return _listed([word for some in words for word in some])
+
+
+def _block_size(value: Any) -> Any:
+    if isinstance(value, list | tuple | dict | set):  # which aliases can make too large to print
+        raise ValueError("it must be a value, or a plain list of values")
+    try:
+        return terminal.block_size(str(_not_a_switch(value)).removesuffix(".0"))
+    except MtpError:
+        raise ValueError(f"it must be a whole number from 1 to {MAX_BLOCK_SIZE}, or auto") from None
+
+
+Count = Annotated[int, Field(ge=1, le=2**31), BeforeValidator(_not_a_switch)]
+Number = Annotated[float, BeforeValidator(_not_a_switch)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_switch)]
+Text = Annotated[str, Field(min_length=1)]
+Word = Annotated[str, AfterValidator(str.lower)]
+BlockSize = Annotated[
+    int | Literal["auto"],
+    BeforeValidator(_block_size),
+    WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 1, "maximum": MAX_BLOCK_SIZE}, {"const": "auto"}]}),
+]
+Axis = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+WordAxis = Annotated[tuple[T, ...], BeforeValidator(_split)]  # for values that hold no comma or space
+
+
+def _set(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
 class Siblings(_Strict):
-    bfloat16: str
-    float16: str | None = None
+    bfloat16: Text
+    float16: Text | None = None
 
 
 class SweepConfig(_Strict):
+    """A sweep for mtp-bench. A setting that takes a list is an axis."""
+
     format_version: Literal[1] = 1
-    model: str | None = None  # the demo, unless there are siblings
-    siblings: Siblings | None = None
-    derive_sibling: bool = False
-    head: str | None = None
-    head_norms: str = "auto"
-    head_wiring: str = "auto"
-    block_size: tuple[Annotated[Count, Field(le=MAX_BLOCK_SIZE)], ...] | None = None
-    prompts: str | None = None
-    max_tokens: Count = 96
-    repeats: Annotated[Count, Field(le=10_000)] = 1
-    raw: bool = False
-    thinking: bool | None = None
-    ignore_eos: bool = False
-    backend: str | None = None
-    dtype: str | None = None
-    threads: Count | None = None
-    quantize_activations: bool = True
-    cheap_drafts: bool = True
-    seed: int = 0
-    out: str | None = None
 
-    @field_validator("block_size", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            return value.replace(",", " ").split()
-        return [value] if isinstance(value, int | float) else value
+    model: Axis[Text] | None = _set(None, f"{terminal.MODEL_HELP} Default: demo.")
+    siblings: Axis[Siblings] | None = _set(None, "A BF16 model and its FP16 cast, in place of `model`.")
+    derive_sibling: bool = _set(False, "Also run the model's FP16 cast.")
+    head: Axis[Text | None] = _set((None,), "A drafter folder, sidecar file or hub id that holds the MTP head.")
+    head_norms: Axis[str] = _set(("auto",), terminal.HEAD_NORMS_HELP)
+    head_wiring: Axis[str] = _set(("auto",), terminal.HEAD_WIRING_HELP)
+    backend: WordAxis[Word | None] = _set((None,), "cpu or mlx. Default: mlx on Apple silicon, else cpu.")
+    dtype: WordAxis[Word | None] = _set((None,), "bfloat16, float16 or float32. Default: the checkpoint's.")
+    threads: WordAxis[Count | None] = _set((None,), "For cpu. Default: the physical cores.")
+    quantize_activations: WordAxis[bool] = _set((True,), terminal.QUANTIZE_HELP)
+    cheap_drafts: WordAxis[bool] = _set((True,), terminal.CHEAP_DRAFTS_HELP)
 
+    prompts: Axis[Text | None] = _set((None,), "A JSON Lines, CSV or text file. Default: 24 bundled prompts.")
+    categories: Axis[Text] | None = _set(None, "Keep only the prompts of these categories. This is not an axis.")
+    sample: Count | None = _set(None, "Keep this many prompts, each category in proportion.")
+    max_turns: Count | None = _set(None, "Of a prompt with several turns. Default: all.")
+    context_length: WordAxis[Count | None] = _set((None,), "Pad or cut each prompt to this many tokens.")
+    max_tokens: WordAxis[Count] = _set((96,), "New tokens per trial at most. Default: 96.")
+    raw: WordAxis[bool] = _set((False,), "Skip the chat template.")
+    thinking: WordAxis[bool | None] = _set((None,), "Default: the chat template's.")
+    ignore_eos: WordAxis[bool] = _set((False,), "Go on past stop tokens.")
+    prefill_chunk: WordAxis[Count] = _set((512,), "Prompt tokens per pass.")
 
-class _Loader(yaml.SafeLoader):
-    """Folds the case of keys, refuses repeated ones, and notes each one's line."""
+    temperature: WordAxis[Annotated[Number, Field(ge=0, le=100)]] = _set((0.0,), HELP["temperature"])
+    top_k: WordAxis[Annotated[int, Field(ge=0, le=2**31), BeforeValidator(_not_a_switch)]] = _set((0,), HELP["top_k"])
+    top_p: WordAxis[Share] = _set((1.0,), HELP["top_p"])
+    min_p: WordAxis[Share] = _set((0.0,), HELP["min_p"])
+    repetition_penalty: WordAxis[Annotated[Number, Field(ge=0.01, le=100)]] = _set((1.0,), HELP["repetition_penalty"])
+    presence_penalty: WordAxis[Annotated[Number, Field(ge=-100, le=100)]] = _set((0.0,), HELP["presence_penalty"])
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self.lines: dict[str, int] = {}
+    block_size: WordAxis[BlockSize] | None = _set(None, "Rows verified per round (drafts + 1), or auto. Default: 3.")
+    drafter: WordAxis[Text | None] = _set((None,), HELP["drafter"])
+    draft_model: Axis[Text | None] = _set((None,), HELP["draft_model"])
+    verifier: WordAxis[Text] = _set(("coupled",), HELP["verifier"])
+    policy: WordAxis[Text] = _set(("fixed",), HELP["policy"])
+    min_confidence: WordAxis[Share] = _set((0.0,), HELP["min_confidence"])
 
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Leaves `<<` as an unknown key: merging is how a small file expands into a huge one."""
+    repeats: Annotated[Count, Field(le=10_000)] = _set(1, "Trials per prompt and arm. Default: 1.")
+    seed: Annotated[int, BeforeValidator(_not_a_switch)] = _set(0, "For the order of arms, the sample and sampling.")
+    control: bool = _set(False, "Run plain decoding twice, to show what speed-up noise alone gives.")
+    fresh_process: bool = _set(False, "Give each arm a process of its own.")
+    record: Annotated[Count, Field(lt=MAX_BLOCK_SIZE)] | None = _set(
+        None, "Record this many drafts at every position, for `mtp-bench replay`."
+    )
+    scheduler: Text | None = _set(None, "The address of a Dask scheduler to run on.")
+    out: Text | None = _set(None, "A folder for the results. Default: results/DATE-TIME.")
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        values = {}
-        for key_node, value_node in node.value:
-            key = key_node.value.lower().replace("-", "_") if isinstance(key_node, yaml.ScalarNode) else None
-            if key is None or key in values:
-                problem = f"{key} is set twice" if key else "a key must be a plain name"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key_node.start_mark)
-            self.lines[key] = key_node.start_mark.line + 1
-            values[key] = self.construct_object(value_node, deep)
-        return values
-
-
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
-    try:
-        loader = _Loader(read_text(path, _MAX_BYTES))
-        values = loader.get_single_data()
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else str(path)
-        raise MtpError(f"{place}: {getattr(error, 'problem', error)}; correct the YAML") from error
-    if not isinstance(values, dict | None):
-        raise MtpError(f"{path} should hold settings such as `block_size: [2, 3]`; see the files in configs/")
-    return {
-        key: value for key, value in (values or {}).items() if value is not None or key not in SweepConfig.model_fields
-    }, loader.lines
+    def as_written(self) -> dict[str, Any]:
+        """With no list around a single value."""
+        values = self.model_dump(mode="json")
+        return {key: v[0] if isinstance(v, list) and len(v) == 1 else v for key, v in values.items()}
 
 
-def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Makes paths absolute. A model that is not in `folder` is left alone, as it may be a hub id."""
-
-    def anchor(key: str, value: Any) -> Any:
-        if not isinstance(value, str) or (value == "demo" and key not in ("prompts", "out")):
-            return value
-        path = os.path.normpath(folder.absolute() / os.path.expanduser(value))  # noqa: PTH111 - it never raises
-        return path if key in ("prompts", "out") or (value and os.path.lexists(path)) else value
-
-    anchored = values | {key: anchor(key, values[key]) for key in ("model", "head", "prompts", "out") if key in values}
-    if isinstance(values.get("siblings"), dict):
-        anchored["siblings"] = {key: anchor(key, value) for key, value in values["siblings"].items()}
-    return anchored
+ROLES: tuple[roles.Role, ...] = ("drafter", "verifier", "policy")
 
 
-def _explain(error: ValidationError, path: Path | None, lines: Mapping[str, int]) -> MtpError:
-    first = min(error.errors(include_input=False), key=lambda found: found["type"] != "extra_forbidden")
-    keys = [part for part in first["loc"] if isinstance(part, str)]
-    place = f"{path}, line {lines[keys[-1]]}: " if keys[-1] in lines else ""
-    if first["type"] == "extra_forbidden":
-        known = list((Siblings if len(keys) > 1 else SweepConfig).model_fields)
-        nearest = difflib.get_close_matches(keys[-1], known, 1)
-        fix = f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(known)}"
-        return MtpError(f"{place}unknown setting {keys[-1]!r}; {fix}")
-    if keys == ["format_version"]:
-        return MtpError(f"{place}this release reads format_version {FORMAT_VERSION} only; update mtp-bench")
-    return MtpError(f"{place}invalid {'.'.join(keys)}: {first['msg'].removeprefix('Value error, ').lower()}")
-
-
-def load_config(path: Path | None, overrides: Mapping[str, Any]) -> SweepConfig:
-    """Overrides that are None are ignored. Paths are relative to the file, or to here in an override."""
-    values, lines = _read(path) if path else ({}, {})
-    given = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in overrides.items() if v is not None}
-    if given.keys() & {"model", "siblings"}:
-        values = {key: value for key, value in values.items() if key not in ("model", "siblings")}
-    try:
-        config = SweepConfig(**_anchored(values, path.parent if path else Path()) | _anchored(given, Path()))
-    except ValidationError as error:
-        raise _explain(error, path, {key: line for key, line in lines.items() if key not in given}) from None
-    if config.model is not None and config.siblings:
-        raise MtpError("both model and siblings are set; keep one of them")
-    if config.siblings and not (config.siblings.float16 or config.derive_sibling):
-        raise MtpError("siblings names no float16 model; name one, or use --derive-sibling to make it")
-    if config.dtype and (config.siblings or config.derive_sibling):
-        raise MtpError("dtype would make both siblings run alike; drop it, or name one model")
-    return config
+def json_schema() -> dict[str, Any]:
+    """For editors. It has the plain forms: no numbers in quotes, and keys in lower case."""
+    schema = TypeAdapter(SweepConfig).json_schema()
+    for name, described in schema["properties"].items():
+        forms = described.get("anyOf") or [{k: v for k, v in described.items() if k not in ("default", "title")}]
+        if lists := [form for form in forms if form.get("type") == "array"]:
+            many = {"type": "array", "items": lists[0]["items"], "minItems": 1, "maxItems": MAX_ARMS}
+            forms = [lists[0]["items"], many, {"type": "null"}]
+            schema["properties"][name] = {"description": described["description"], "anyOf": forms}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -11,7 +11,7 @@ from mtp import MtpError
 from mtp_kernels.bandwidth import POOL_BYTES, byte_pool, native_ops, seconds
 from mtp_kernels.weights import AFFINE_BITS, FLOAT_TYPES, PACKED_GGUF_TYPES, Weight
 
-from .results import machine
+from .hardware import machine
 from .statistics import ratio_interval
 from .table import with_interval
 

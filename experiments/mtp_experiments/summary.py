@@ -1,69 +1,137 @@
 """From trials to one row per arm."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from mtp.acceptance import Acceptance
+from mtp import MtpError
 from mtp.profile import profile_rows
-from mtp_kernels.ops import PHASES, Cost
+from mtp_kernels.ops import Cost
 
-from .statistics import ratio_interval
+from .arms import Arm, block_text
+from .columns import PROFILED, upgraded
+from .costs import family_costs
+from .rounds import Rounds, flat
+from .statistics import paired_ratio
 
-_PAIRED_BY = ["prompt_index", "repeat"]
+WINDOW = 1000  # tokens
+Columns = dict[str, NDArray[Any]]
+_ARM = ["arm_index", "arm", "model"]
+_SETTINGS = ("model", "dtype", "arm", "baseline", "family", *(field.name for field in fields(Arm)))
+_USED = (
+    *("prompt_index", "repeat", "token_ids", "round_drafted", "round_accepted", "round_s", "dropped", "synthetic"),
+    *("decode_s", "decode_tok_s", "prefill_s", "repeated_4grams", "all_4grams", "peak_rss_mb", "peak_mlx_mb"),
+)
 
 
-def acceptance_of(trials: pd.DataFrame) -> Acceptance:
-    """Pools the rounds of trials that share a block size."""
-    rounds = (
-        (len(drafts), int(accepted))
-        for all_drafts, all_accepted in zip(trials.round_drafts, trials.round_accepted, strict=True)
-        for drafts, accepted in zip(all_drafts, all_accepted, strict=True)
-    )
-    return Acceptance.count(rounds, int(trials.block_size.max()) - 1)
+def plain(value: Any) -> Any:
+    """As JSON takes it."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return None if value is None or value is pd.NA or value != value else value
+
+
+def checked(trials: pd.DataFrame) -> pd.DataFrame:
+    if not isinstance(trials, pd.DataFrame) or "round_accepted" not in trials:
+        raise MtpError(
+            "these are not a sweep's trials; pass the frame from run_sweep or read_trials, or some of its rows"
+        )
+    return upgraded(trials).reset_index(drop=True)
+
+
+def counted(trials: pd.DataFrame) -> pd.DataFrame:
+    return trials[trials.excluded.isna()]
+
+
+def rounds_of(trials: Any) -> Rounds:
+    drafted, accepted = np.asarray(trials["round_drafted"]), np.asarray(trials["round_accepted"])
+    return Rounds.of(drafted, accepted, np.asarray(trials["prompt_index"]), int(np.sum(trials["dropped"])))
 
 
 def profile_of(trials: pd.DataFrame, bandwidth: float) -> list[dict[str, Any]]:
-    phases = (*PHASES, "rollback", "python")
-    costs = {p: Cost(float(trials[f"phase_{p}_s"].sum()), int(trials[f"phase_{p}_bytes"].sum())) for p in phases}
+    costs = {p: Cost(float(trials[f"phase_{p}_s"].sum()), int(trials[f"phase_{p}_bytes"].sum())) for p in PROFILED}
     return profile_rows(costs, int((trials.token_ids.map(len) - 1).sum()), bandwidth)
 
 
-def _arm(trials: pd.DataFrame, plain: pd.DataFrame) -> dict[str, Any]:
-    pairs = trials.merge(plain, on=_PAIRED_BY, suffixes=("", "_plain"))
-    timed = pairs.dropna(subset=["decode_tok_s", "decode_tok_s_plain"])
-    logs = np.log((timed.decode_tok_s / timed.decode_tok_s_plain).astype(float))
-    # Repeats of a prompt are not independent, so they are averaged first, unless they are all there is.
-    over = "repeats" if timed.prompt_index.nunique() == 1 else "prompts"
-    speedup, interval = ratio_interval(list(logs if over == "repeats" else logs.groupby(timed.prompt_index).mean()))
-    same = [np.array_equal(*pair) for pair in zip(pairs.token_ids, pairs.token_ids_plain, strict=True)]
-    acceptance, seconds, fourgrams = acceptance_of(trials), trials.decode_s.sum(), trials.all_4grams.sum()
+def _by_window(own: Columns) -> list[float]:
+    """Decoding speed over each thousand tokens of the outputs, if any has more than one thousand."""
+    long = [len(seconds) > 0 for seconds in own["round_s"]]
+    if not any(long) or max(map(len, own["token_ids"])) <= WINDOW + 1:
+        return []
+    tokens = [np.asarray(accepted) + 1 for accepted in own["round_accepted"][long]]
+    windows = flat([(np.cumsum(some) - some) // WINDOW for some in tokens])
+    speeds = np.bincount(windows, flat(tokens)) / np.bincount(windows, flat(own["round_s"][long], float))
+    return list(speeds.tolist())
+
+
+def _largest(values: NDArray[Any]) -> float | None:
+    return plain(np.fmax.reduce(values.astype(float), initial=np.nan))  # type: ignore[no-any-return]
+
+
+def _figures(own: Columns, rounds: Rounds, depth: int) -> dict[str, Any]:
+    speedup, interval, over = paired_ratio(own["decode_tok_s"], own["plain_tok_s"], own["prompt_index"], own["repeat"])
+    paired = [pair for pair in zip(own["token_ids"], own["plain_ids"], strict=True) if np.ndim(pair[1])]
+    seconds, fourgrams, count = own["decode_s"].sum(), own["all_4grams"].sum(), len(own["decode_s"])
+    tokens = sum(map(len, own["token_ids"]))
     return {
-        "drafts": int(trials.block_size.max()) - 1,
-        "trials": len(trials),
-        "synthetic": bool(trials.synthetic.any()),
-        "decode_tok_s": float((trials.token_ids.map(len) - 1).sum() / seconds) if seconds else None,
+        "drafts": depth,
+        "trials": count,
+        "tokens": tokens,
+        "decode_tok_s": float((tokens - count) / seconds) if seconds else None,
         "speedup": speedup,
         "speedup_ci": interval,
         "speedup_ci_over": over,
-        "acceptance_rate": acceptance.rate,
-        "acceptance_length": acceptance.length,
-        "survival": acceptance.survival,
-        "identical": float(np.mean(same)) if same else None,
-        "repeated_4grams": float(trials.repeated_4grams.sum() / fourgrams) if fourgrams else None,
-        "warning": acceptance.warning,
+        **rounds.figures(depth),
+        "identical": float(np.mean([np.array_equal(*pair) for pair in paired])) if paired else None,
+        "repeated_4grams": float(own["repeated_4grams"].sum() / fourgrams) if fourgrams else None,
+        "tok_s_by_1000": _by_window(own),
+        "prefill_s": plain(own["prefill_s"].astype(float).mean()) if count else None,
+        "peak_rss_mb": _largest(own["peak_rss_mb"]),
+        "peak_mlx_mb": _largest(own["peak_mlx_mb"]),
     }
 
 
-def arm_rows(trials: pd.DataFrame) -> list[dict[str, Any]]:
-    return [
-        {"model": model, "dtype": dtype, "block_size": int(size), **_arm(arm, sibling[sibling.block_size == 1])}
-        for (dtype, model), sibling in trials.groupby(["dtype", "model"])
-        for size, arm in sibling.groupby("block_size")
-    ]
+def _with_baselines(trials: pd.DataFrame) -> Columns:
+    place = ["model", "baseline", "prompt_index", "turn", "repeat"]
+    bases = counted(trials)[lambda frame: frame.arm == frame.baseline].drop_duplicates(place)
+    paired = trials[place].merge(bases[[*place, "decode_tok_s", "token_ids"]], how="left", on=place)
+    columns = {name: trials[name].to_numpy() for name in _USED}
+    return columns | {"plain_tok_s": paired.decode_tok_s.to_numpy(), "plain_ids": paired.token_ids.to_numpy()}
 
 
-def summarize(trials: pd.DataFrame) -> pd.DataFrame:
-    """A row per arm, with the figures that `mtp-bench` prints. Filter the trials first to see a part."""
-    return pd.DataFrame(arm_rows(trials))
+def _groups(trials: pd.DataFrame, by: Sequence[str]) -> Iterator[NDArray[Any]]:
+    numbers = trials.groupby([*_ARM, *by], dropna=False).ngroup().to_numpy()
+    order = np.argsort(numbers, kind="stable")
+    yield from np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else ()
+
+
+def arm_rows(trials: pd.DataFrame, by: Sequence[str] = ()) -> list[dict[str, Any]]:
+    trials = checked(trials)
+    columns, costs, rows = _with_baselines(trials), family_costs(trials), []
+    named = {name: trials[name].to_numpy() for name in dict.fromkeys((*_SETTINGS, *by))}
+    reasons, usable = trials.excluded.to_numpy(), trials.excluded.isna().to_numpy()
+    for group in _groups(trials, by):
+        kept = group[usable[group]]
+        row = {name: plain(values[(kept if len(kept) else group)[0]]) for name, values in named.items()}
+        row |= {name: int(row[name]) for name in ("threads", "context_length") if row[name] is not None}
+        own, depth = {name: values[kept] for name, values in columns.items()}, row["block_size"] - 1
+        rounds, cost = rounds_of(own), costs.get((row["model"], row["family"])) if depth else None
+        greedy_head = row["drafter"] == "head" and not row["temperature"] and row["policy"] == "fixed"
+        row |= _figures(own, rounds, depth) | {
+            "block_size": block_text(row["block_size"], row["policy"]),
+            "predicted_speedup": cost and cost.speedup(rounds),
+            "synthetic": bool(columns["synthetic"][group].any()),
+            "excluded": dict(Counter(reasons[group[~usable[group]]])),
+            "warning": rounds.acceptance(depth).warning if greedy_head else None,
+        }
+        rows.append(row)
+    return rows
+
+
+def summarize(trials: pd.DataFrame, by: str | Sequence[str] = ()) -> pd.DataFrame:
+    """A row per arm, with the figures that `mtp-bench` prints; with `by`, such as "category", one per value too."""
+    return pd.DataFrame(arm_rows(trials, [by] if isinstance(by, str) else by))

@@ -152,12 +152,16 @@ auto argmax(Engine& engine, const Rows& rows, const Stack& weight) {
   return out;
 }
 
-auto likely_argmax(Engine& engine, const Rows& row, const Shortlist& shortlist) {
+auto likely_scores(Engine& engine, const Rows& row, const Shortlist& shortlist) {
   require(shortlist.made_by(engine), "the shortlist was made for another SIMD target");
   const Input x = input(row);
-  auto out = make_array<int32_t>({1});
-  Operation operation(engine);
-  *out.data() = shortlist.argmax(engine, x);
+  const auto [ids, scores] = [&] {
+    Operation operation(engine);
+    return shortlist.scores(engine, x);
+  }();
+  std::pair out{make_array<int32_t>({ids.size()}), make_array({ids.size()})};
+  std::copy(ids.begin(), ids.end(), out.first.data());
+  std::copy(scores.begin(), scores.end(), out.second.data());
   return out;
 }
 
@@ -358,7 +362,7 @@ NB_MODULE(_native, m) {
       .def("product", product)
       .def("project", project)
       .def("argmax", argmax)
-      .def("likely_argmax", likely_argmax)
+      .def("likely_scores", likely_scores)
       .def("mlp", dense_mlp)
       .def("moe", sparse_mlp)
       .def("gated_delta", gated_delta)

@@ -49,7 +49,7 @@ Shortlist::Shortlist(Engine& engine, const Matrix& weight, int candidates, const
   });
 }
 
-int Shortlist::argmax(Engine& engine, Input x) const {
+std::pair<std::vector<int32_t>, std::vector<float>> Shortlist::scores(Engine& engine, Input x) const {
   require(x.rows == 1 && x.columns == weight_.columns, "a shortlist takes one row of the weight's width");
   const int panel_rows = kernels_->sign_panel_rows;
   uint8_t* tables = engine.arena.take<uint8_t>(kernels_->sign_tables_bytes(x.columns));
@@ -79,10 +79,9 @@ int Shortlist::argmax(Engine& engine, Input x) const {
   engine.run_rows(engine.product(weight_, x, scores, 1), chosen, count);
   engine.count_bytes(panels_ * panel_bytes_ + (sizes_.size() + leanings_.size()) * sizeof(float));
 
-  float* exact = engine.arena.take<float>(count);
+  std::vector<float> exact(count);
   for (int i = 0; i < count; ++i) exact[i] = scores[chosen[i]];
-  const int best = kernels_->argmax(exact, count);
-  return best < 0 ? -1 : chosen[best];
+  return {{chosen, chosen + count}, std::move(exact)};
 }
 
 }  // namespace mtp

@@ -4,7 +4,7 @@
 
 namespace mtp {
 
-// Finds a large matrix's best row for an input cheaply: a one-bit copy scores every row, and the
+// Finds a large matrix's best rows for an input cheaply: a one-bit copy scores every row, and the
 // matrix itself rescores the best of them. Now and then it misses, so it is for drafts alone.
 class Shortlist {
  public:
@@ -12,8 +12,8 @@ class Shortlist {
   // `directions` [count, columns], which would use up the one bit. Only what is left becomes signs.
   Shortlist(Engine& engine, const Matrix& weight, int candidates, const float* centre, std::vector<float> directions);
   bool made_by(const Engine& engine) const { return &engine.kernels == kernels_; }
-  // -1 if a score is not finite.
-  int argmax(Engine& engine, Input x) const;
+  // The likely rows in ascending order, with their exact scores. Any whose score is not a number is among them.
+  std::pair<std::vector<int32_t>, std::vector<float>> scores(Engine& engine, Input x) const;
 
  private:
   const Kernels* kernels_;  // the copy's layout is theirs

@@ -28,6 +28,11 @@ class MlxOps(Ops):
     def working_set(self) -> int | None:
         return mx.device_info().get("max_recommended_working_set_size") or None
 
+    def take_peak_bytes(self) -> int:
+        peak = max(mx.get_peak_memory(), mx.get_active_memory())
+        mx.reset_peak_memory()
+        return int(peak)
+
     def matrix(self, weight: Stack) -> Handle:
         return device_matrix(weight, self.dtype)
 
@@ -68,8 +73,11 @@ class MlxOps(Ops):
     def start(self, *arrays: Array) -> None:
         mx.async_eval(*arrays)
 
+    def finish(self, arrays: Sequence[Array], states: Sequence[Any] = ()) -> None:
+        mx.eval(list(arrays), [state.arrays() for state in states])
+
     def settle(self, states: Sequence[Any]) -> None:
-        mx.eval([state.arrays() for state in states])
+        self.finish((), states)
         mx.clear_cache()
 
     @contextmanager

@@ -3,14 +3,14 @@
 Activations are float32 arrays whose values have been rounded to the back end's float type.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native  # type: ignore[attr-defined]
-from .ops import PHASES, Array, AttentionSpec, Cost, GatedDeltaSpec, Handle, Mlp, Moe, Ops
+from .ops import PHASES, Array, AttentionSpec, Cost, GatedDeltaSpec, Handle, Mlp, Moe, Ops, Shortlist
 from .weights import PACKED_GGUF_TYPES, Floats, Stack, matrices, parts
 
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}
@@ -114,14 +114,14 @@ class NativeOps(Ops):
     def argmax(self, x: Array, weight: Handle) -> Array:
         return self._engine.argmax(x, weight)
 
-    def cheap_argmax(self, weight: Handle, rows: int) -> Callable[[Array], Array]:
+    def shortlist(self, weight: Handle, rows: int) -> Shortlist:
         engine = self._engine
         sample = np.nan_to_num(
             self.embed(weight, np.linspace(0, rows - 1, min(rows, 2048), dtype=np.int32)), posinf=0, neginf=0
         )
         centre = sample.mean(0)
         shortlist = _native.Shortlist(engine, weight, max(1, rows // 64), centre, _main_directions(sample - centre, 8))
-        return lambda x: engine.likely_argmax(x, shortlist)
+        return lambda x: engine.likely_scores(x, shortlist)
 
     def mlp(self, x: Array, weights: Mlp) -> Array:
         return self._engine.mlp(x, *weights)

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .weights import Floats, Stack, round_to
 
 Array = Any  # a back end's own: activations [rows, width] of its float type, or token ids [rows]
 Handle = Any  # weights as a back end holds them
+Ids = NDArray[np.int32]
+Shortlist = Callable[[Array], tuple[Ids, Floats]]  # from one row to its likely tokens, ascending, and their logits
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,10 @@ class Ops(ABC):
         """The bytes that a GPU can keep resident, which may be well under the machine's memory."""
         return None
 
+    def take_peak_bytes(self) -> int | None:
+        """The most that the back end's own allocator has held since the last call, if it has one."""
+        return None
+
     def enter(self, phase: str) -> None:  # noqa: B027
         """Charges the operations that follow to one of PHASES."""
 
@@ -153,6 +160,9 @@ class Ops(ABC):
     def start(self, *arrays: Array) -> None:  # noqa: B027
         """Begins computing the arrays without waiting for them."""
 
+    def finish(self, arrays: Sequence[Array], states: Sequence[GatedDeltaState | KvCache] = ()) -> None:  # noqa: B027
+        """Waits for the arrays and the states, so that a timer around them means something."""
+
     def settle(self, states: Sequence[GatedDeltaState | KvCache]) -> None:  # noqa: B027
         """Finishes the work that the states depend on, and frees its temporary memory."""
 
@@ -193,8 +203,8 @@ class Ops(ABC):
     def argmax(self, x: Array, weight: Handle) -> Array:
         """Each row's best token, lowest id on a tie, or -1 if any of its logits is not finite."""
 
-    def cheap_argmax(self, weight: Handle, rows: int) -> Callable[[Array], Array] | None:
-        """For one input row, a faster `argmax` that may miss; None if the back end has none."""
+    def shortlist(self, weight: Handle, rows: int) -> Shortlist | None:
+        """A cheap stand-in for `logits` that may miss the best token; None if the back end has none."""
         return None
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """An opened checkpoint: headers and small tensors are read, and the rest is only mapped."""
 
 import contextlib
+import hashlib
 import mmap
 import sys
 from collections import Counter
@@ -23,8 +24,9 @@ DROPPED_HEAD_NOTICE = "the config declares an MTP head, but its tensors were dro
 SYNTHETIC_NOTICE = (
     "this model is a synthetic stand-in: it shows cost, never language quality or a real head's acceptance"
 )
-# Linux's MADV_HUGEPAGE and MADV_POPULATE_READ, which Python does not always name.
-_MAPPING_ADVICE = (14, 22) if sys.platform == "linux" else (mmap.MADV_WILLNEED,)
+# Linux's MADV_HUGEPAGE, MADV_POPULATE_READ and MADV_COLLAPSE, which Python does not always name. The last is for a file
+# that something else has already cached in small pages, whose address translation can halve a virtual machine's speed.
+_MAPPING_ADVICE = (14, 22, 25) if sys.platform == "linux" else (mmap.MADV_WILLNEED,)
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,22 @@ class Checkpoint:
                 typed = part.data if part.is_float else part.scales
                 counts["float16" if typed is None else typed.dtype.name] += part.nbytes  # GGUF's scales are FP16
         return counts.most_common(1)[0][0]
+
+    @cached_property
+    def digest(self) -> str:
+        """SHA-256 of the shape, each tensor's type and size, and 16 evenly spaced kilobytes of each.
+
+        It tells checkpoints apart in a moment; it cannot vouch for every byte.
+        """
+        digest = hashlib.sha256(repr((self.config, self.head and self.head.wiring)).encode())
+        for name, weight in self.weights():
+            digest.update(f"{name} {weight.encoding} {weight.shape}".encode())
+            for array in (weight.data, weight.scales, weight.biases):
+                if array is not None:
+                    step = 1024 // array.itemsize
+                    for start in range(0, array.size, max(step, array.size // 16)):
+                        digest.update(array.flat[start : start + step].tobytes())
+        return digest.hexdigest()
 
     def _mappings(self) -> list[mmap.mmap]:
         mappings = {}

@@ -26,7 +26,8 @@ def read_text(path: Path, limit: int = _MAX_TEXT_BYTES) -> str:
     except OSError as error:
         raise MtpError(f"cannot read {path}: {error.strerror}; check the path") from error
     if len(content) > limit:
-        raise MtpError(f"{path} is over {limit // 2**20} MiB; check that it is the right file")
+        size = f"{limit // 2**20} MiB" if limit >= 2**20 else f"{limit // 2**10} KiB"
+        raise MtpError(f"{path} is over {size}; check that it is the right file")
     refuse_lfs_pointer(path, content)
     try:
         return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")

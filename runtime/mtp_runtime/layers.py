@@ -1,5 +1,7 @@
 """The model's layers, written once over a back end's operations."""
 
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +12,24 @@ from .config import ModelConfig
 from .schema import Tensors, floats
 
 
+class Tap(NamedTuple):
+    """What passed through one layer."""
+
+    mixer_input: Array
+    mixer_output: Array
+    mlp_input: Array
+    mlp_output: Array
+    residual: Array
+
+
 class Hidden(NamedTuple):
     normed: Array  # what lm_head reads
     residual: Array  # before the final norm
+    taps: Mapping[int, Tap] = MappingProxyType({})  # by layer, for those that were asked for
 
     def rows(self, rows: slice) -> "Hidden":
-        return Hidden(self.normed[rows], self.residual[rows])
+        taps = {layer: Tap(*(array[rows] for array in tap)) for layer, tap in self.taps.items()}
+        return Hidden(self.normed[rows], self.residual[rows], taps)
 
 
 class Attention:
@@ -143,7 +157,13 @@ class Decoder:
     def new_state(self) -> State:
         return State([layer.mixer.new_state() for layer in self._layers], self._recurrent)
 
-    def __call__(self, x: Array, state: State, speculative: bool = False, last_only: bool = False) -> Hidden:
+    def router_logits(self, layer: int, x: Array) -> Array | None:
+        mlp = self._layers[layer].mlp
+        return self._ops.logits(x, mlp.router) if isinstance(mlp, Moe) else None
+
+    def __call__(
+        self, x: Array, state: State, speculative: bool = False, last_only: bool = False, tapped: Collection[int] = ()
+    ) -> Hidden:
         """With `last_only`, every row enters the state but only the last is finished and returned.
 
         Speculative passes may follow each other only where no layer is recurrent.
@@ -153,16 +173,20 @@ class Decoder:
         ops, eps, rows = self._ops, self._eps, x.shape[0]
         normed = ops.rms_norm(x, self._layers[0].input_norm, eps)
         steps = zip(self._layers, state.layers, self._next_norms, self._phases, strict=True)
-        for layer, layer_state, next_norm, (mixing, feeding) in steps:
+        taps = {}
+        for index, (layer, layer_state, next_norm, (mixing, feeding)) in enumerate(steps):
             trim = last_only and layer is self._layers[-1]
             ops.enter(mixing)
             mixed = layer.mixer(normed, layer_state, speculative, trim)
-            x, normed = ops.add_norm(x[-1:] if trim else x, mixed, layer.mlp_norm, eps)
+            x, middle = ops.add_norm(x[-1:] if trim else x, mixed, layer.mlp_norm, eps)
             ops.enter(feeding)
-            fed = ops.moe(normed, layer.mlp) if isinstance(layer.mlp, Moe) else ops.mlp(normed, layer.mlp)
-            x, normed = ops.add_norm(x, fed, next_norm, eps)
+            fed = ops.moe(middle, layer.mlp) if isinstance(layer.mlp, Moe) else ops.mlp(middle, layer.mlp)
+            x, following = ops.add_norm(x, fed, next_norm, eps)
+            if index in tapped:
+                taps[index] = Tap(normed, mixed, middle, fed, x)
+            normed = following
         if speculative:
             state.pending += rows
         else:
             state.length += rows
-        return Hidden(normed, x)
+        return Hidden(normed, x, taps)

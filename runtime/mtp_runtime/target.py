@@ -1,5 +1,7 @@
 """The model whose output is wanted."""
 
+from collections.abc import Collection
+
 from mtp_kernels.ops import Array, Ops
 from mtp_kernels.weights import Floats
 
@@ -19,10 +21,10 @@ class Target:
     def new_state(self) -> State:
         return self._decoder.new_state()
 
-    def forward(self, tokens: Array, state: State, speculative: bool = False) -> Hidden:
+    def forward(self, tokens: Array, state: State, speculative: bool = False, tapped: Collection[int] = ()) -> Hidden:
         """After a speculative pass, `state.commit(n)` must say how many of its rows to keep."""
         self.ops.enter("lm_head")  # the embedding is charged with it
-        return self._decoder(self.ops.embed(self.embedding, tokens), state, speculative)
+        return self._decoder(self.ops.embed(self.embedding, tokens), state, speculative, tapped=tapped)
 
     def greedy(self, hidden: Hidden) -> Array:
         """Each row's best token, still on the device; -1 where a logit is not finite."""
@@ -30,4 +32,10 @@ class Target:
         return self.ops.argmax(hidden.normed, self.lm_head)
 
     def logits(self, hidden: Hidden) -> Floats:
+        self.ops.enter("lm_head")
         return self.ops.read_floats(self.ops.logits(hidden.normed, self.lm_head))
+
+    def router_logits(self, layer: int, mlp_input: Array) -> Floats | None:
+        """None for a dense layer."""
+        logits = self._decoder.router_logits(layer, mlp_input)
+        return None if logits is None else self.ops.read_floats(logits)

@@ -62,6 +62,11 @@ class Tokenizer:
         if rest := self.decode(seen)[shown:]:
             yield rest
 
+    def token_texts(self, ids: Iterable[int]) -> list[str]:
+        """The text that each token adds. A character that spans tokens goes to the last of them."""
+        stream = DecodeStream(skip_special_tokens=False)
+        return [stream.step(self.backend, token) or "" for token in ids]
+
     @cached_property
     def _compiled(self) -> Any:
         from jinja2.sandbox import ImmutableSandboxedEnvironment

@@ -47,10 +47,11 @@ Values products(Engine& engine, const EncodingInfo& info) {
   std::vector<float> direction(columns), centre(columns);
   direction[0] = 1;
   const Input row{&out[inputs * rows], 1, columns};  // the last weight row, which should find itself
-  out.push_back(Shortlist(engine, w, 8, centre.data(), direction).argmax(engine, row) ==
-                        Shortlist(engine, w, rows, centre.data(), direction).argmax(engine, row)
-                    ? 0
-                    : NAN);
+  auto best_of = [&](int candidates) {
+    const auto [ids, scores] = Shortlist(engine, w, candidates, centre.data(), direction).scores(engine, row);
+    return ids[std::max_element(scores.begin(), scores.end()) - scores.begin()];
+  };
+  out.push_back(best_of(8) == best_of(rows) ? 0 : NAN);
   return out;
 }
 

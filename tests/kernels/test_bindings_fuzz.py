@@ -42,7 +42,7 @@ class Fuzzer:
         handle, x = self.matrix(rows, columns), self.floats(self.pick([1, 2, 9]), columns)
         assert self.ops.project(x, [handle, handle])[1].shape[0] == len(x)
         assert self.ops.argmax(x, handle).min() >= -1
-        assert self.ops.cheap_argmax(handle, self.size(rows))(x[: self.size(1)])[0] >= -1
+        assert self.ops.shortlist(handle, self.size(rows))(x[: self.size(1)])[0].min() >= 0
         self.ops.embed(handle, self.ops.tokens([self.pick([rows - 1] * 9 + [rows, -2, 2**31 - 1])]))
         assert self.ops.add_norm(x, self.floats(*x.shape), self.floats(columns), 1e-6)[1].shape == x.shape
 

@@ -127,6 +127,8 @@ def test_the_shortlist_finds_the_best_row_wherever_it_is(simd, encoding, columns
     handle, wanted = ops.matrix(weight), [0, 4098, *rng.integers(0, 4099, 40)]
     rows = weight[np.array(wanted)].decode()
     x = ops.activations(rows / rows.std() + 2 * rng.standard_normal(rows.shape, np.float32))
-    cheap = ops.cheap_argmax(handle, 4099)
-    assert np.mean([cheap(row[None])[0] for row in x] == ops.argmax(x, handle)) >= 0.95
-    assert cheap(x[:1] * np.nan).tolist() == [-1]
+    shortlist = ops.shortlist(handle, 4099)
+    lists = [shortlist(row[None]) for row in x]
+    assert np.mean([ids[scores.argmax()] for ids, scores in lists] == ops.argmax(x, handle)) >= 0.95
+    assert np.array_equal(lists[0][1], ops.logits(x[:1], handle)[0, lists[0][0]])
+    assert np.isnan(shortlist(x[:1] * np.nan)[1]).any()

@@ -53,7 +53,7 @@ def test_ids_need_no_tokenizer(command, tiny_model, tmp_path):
         (("--prompt", "a", "--backend", "cuda"), "unknown back end"),
         (("--prompt", "a", "--dtype", "int8"), "unknown dtype"),
         (("--prompt", "a", "--threads", 0), "threads must be"),
-        (("--prompt", "a", "--temperature", 1), "sampling is not available"),
+        (("--prompt", "a", "--temperature", -1), "temperature must be"),
         (("--prompt", "a", "--head-norms", "most"), "unknown head norms"),
         (("--prompt", "a", "--head-wiring", "pre-norm,post-norm"), "unknown head wiring"),
         (("--promt", "a"), "--promt"),

@@ -1,7 +1,7 @@
 """After any sequence of rounds, the state is the one that plain decoding reaches."""
 
 import functools
-from dataclasses import dataclass
+from collections import deque
 
 import numpy as np
 import pytest
@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 import mtp
 import tiny
 from environment import needs_mlx
-from mtp.head import HeadDrafter
+from mtp.drafters import HeadDrafter
+from mtp.judges import ArgmaxJudge
 from mtp.loop import Decoding
 from mtp.model import Model
-from mtp.speculation import FixedDepth
+from mtp.sampling import Sampler, Sampling, Stream
 from mtp_kernels.backends import make_ops
 from mtp_kernels.reference import ReferenceOps
 from mtp_runtime.read.opening import open_checkpoint
@@ -30,33 +31,36 @@ SETUPS = [
 ]
 
 
-@dataclass
-class Script:
-    """Drafter and depth policy in one: each round has a depth, and a number of drafts that are right."""
+class Plan(mtp.DepthPolicy):
+    """Each round has a depth, and a number of drafts that are right."""
 
-    model: Model
-    truth: list
-    plan: list
+    def __init__(self, rounds):
+        super().__init__(5)
+        self.rounds = deque(rounds)
 
-    def __post_init__(self):
-        self.head = HeadDrafter(self.model._head)  # follows along, so that its cache is tested too
-        self.states = self.head.states
-        self.rounds = 0
+    def depth(self, confidences):
+        return self.rounds[0][0]
 
-    def depth(self):
-        return self.plan[self.rounds % len(self.plan)][0]
+    def observe(self, finished):
+        self.rounds.rotate(-1)
 
-    def observe(self, *arguments):
-        if len(arguments) == 2:
-            return self.head.observe(*arguments)
-        self.rounds += 1
 
-    def propose(self, count):
-        self.head.propose(count)
-        right, at = self.plan[self.rounds % len(self.plan)][1], self.head.state.length - len(PROMPT) + 1
-        return self.model._target.ops.tokens(
-            [(t + (i == right)) % tiny.VOCABULARY for i, t in enumerate(self.truth[at : at + count])]
-        )
+class Script(HeadDrafter):
+    """The head follows along, so that its cache is tested too."""
+
+    def __init__(self, model, truth, plan):
+        super().__init__(model)
+        self.truth, self.plan = truth, plan
+
+    def propose(self, context, count):
+        list(super().propose(context, count))
+        coming = self.truth[len(context.tokens) - len(PROMPT) :][:count]
+        return [(token + (i == self.plan.rounds[0][1])) % tiny.VOCABULARY for i, token in enumerate(coming)]
+
+
+def greedy_decoding(model, drafter, policy):
+    sampler = Sampler(Sampling(), Stream(0), tiny.VOCABULARY)
+    return Decoding(model._target, drafter, policy, sampler, ArgmaxJudge(model._target))
 
 
 def snapshot(model, layers):
@@ -76,14 +80,14 @@ def subject(request, tiny_model):
         open_checkpoint(tiny_model("moe", bits)),
         ReferenceOps(dtype) if backend == "numpy" else make_ops(backend, dtype),
     )
-    target, head = model._target, HeadDrafter(model._head)
+    target, head_state = model._target, model._head.new_state()
     state, tokens, states = target.new_state(), list(PROMPT), []
     while len(tokens) < len(PROMPT) + LONGEST:
         hidden = target.forward(target.ops.tokens([tokens[state.length]]), state)
         if state.length == len(tokens):
             tokens += target.ops.read_tokens(target.greedy(hidden))
-        head.observe(hidden, target.ops.tokens([tokens[state.length]]))
-        states.append(snapshot(model, [*state.layers, *head.states]))
+        model._head.forward(hidden, target.ops.tokens([tokens[state.length]]), head_state)
+        states.append(snapshot(model, [*state.layers, *head_state.layers]))
     return model, tokens[len(PROMPT) :], states[len(PROMPT) - 1 :]
 
 
@@ -101,20 +105,35 @@ def test_any_rounds_leave_the_state_of_plain_decoding(subject, plan, limit, stop
     model, truth, states = subject
     stops = [] if stop_at is None else [truth[stop_at]]
     expected = truth[: min(limit, truth.index(stops[0]) + 1 if stops else limit)]
-    script = Script(model, truth, plan)
-    decoding = Decoding(model._target, script, script)
+    script = Script(model, truth, Plan(plan))
+    decoding = greedy_decoding(model, script, script.plan)
     tokens = [decoding.prefill(PROMPT, chunk)]
     for number, finished in enumerate(decoding.rounds(tokens[0], limit - 1, stops)):
         assert finished.accepted == min(*plan[number % len(plan)], len(expected) - len(tokens) - 1)
         tokens += finished.tokens
-        assert_same(model, snapshot(model, [*decoding.state.layers, *script.states]), states[len(tokens) - 1])
+        assert_same(model, snapshot(model, decoding.state.layers), states[len(tokens) - 1][:-2])
     assert tokens == expected
+    script.catch_up(decoding._context)
+    assert_same(model, snapshot(model, script.state.layers), states[len(tokens) - 1][-2:])
+
+
+def test_rounds_with_and_without_drafts_can_alternate(subject):
+    model, truth, states = subject
+    resting = property(lambda plan: not plan.rounds[1][0])  # so mlx queues rows behind rounds without drafts
+    script = Script(model, truth, type("Foreseen", (Plan,), {"_resting": resting})([(0, 0), (0, 0), (3, 1), (2, 2)]))
+    decoding = greedy_decoding(model, script, script.plan)
+    tokens = [decoding.prefill(PROMPT)]
+    rounds = list(decoding.rounds(tokens[0], 20))
+    assert tokens + [token for finished in rounds for token in finished.tokens] == truth[:21]
+    assert any(finished.accepted for finished in rounds)
+    script.catch_up(decoding._context)
+    assert_same(model, snapshot(model, [*decoding.state.layers, *script.state.layers]), states[20])
 
 
 @pytest.mark.parametrize("stop_at", [None, 4])
 def test_plain_decoding_leaves_no_queued_row_behind(subject, stop_at):
     model, truth, states = subject
-    decoding = Decoding(model._target, None, FixedDepth(0))
+    decoding = greedy_decoding(model, None, mtp.DepthPolicy(0))
     tokens = [decoding.prefill(PROMPT)]
     tokens += [finished.tokens[0] for finished in decoding.rounds(tokens[0], 8, [truth[stop_at]] if stop_at else [])]
     assert tokens == truth[: (stop_at or 8) + 1]
@@ -150,7 +169,7 @@ def test_on_mlx_a_round_has_one_host_read_and_the_prompt_gets_no_logits(tiny_mod
     model = Model(open_checkpoint(tiny_model()), ops)
     result = mtp.generate(model, list(range(30)), block_size=block_size, max_tokens=7, prefill_chunk=16)
     assert len(ops.of("read_tokens", "read_floats", "read_state")) == 1 + result.rounds
-    assert len(ops.of("settle")) == 2
+    assert len(ops.of("settle")) == 2 * (1 + (block_size > 1))  # each chunk, for the trunk and for the head
     assert sum(len(x) for x, _ in ops.of("argmax", "logits")) == 1 + result.rounds + 2 * result.drafted
 
 

@@ -9,7 +9,7 @@ import mtp
 import tiny
 from environment import needs_mlx
 from mtp.synth.writing import write_stand_in
-from mtp_experiments.results import repeated_fourgrams
+from mtp_experiments.trial import repeated_fourgrams
 from mtp_runtime.footprint import bytes_per_token
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model is a synthetic")

@@ -1,5 +1,6 @@
 """What this machine can test."""
 
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,3 +12,11 @@ SHARED = ROOT.parent / "shared"
 needs_mlx = pytest.mark.skipif(find_spec("mlx_lm") is None, reason="MLX is not installed")
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference material is not beside the checkout")
 BACKENDS = ["cpu", pytest.param("mlx", marks=needs_mlx)]
+
+
+def as_flags(settings):
+    return [str(part) for key, value in settings.items() for part in (f"--{key.replace('_', '-')}", value)]
+
+
+def program(name):
+    return str(Path(sys.executable).with_name(name))

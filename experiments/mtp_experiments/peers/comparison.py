@@ -6,14 +6,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mtp import MtpError
-from mtp.generation import checked_block_size, prompt_ids
 from mtp.model import resolve
+from mtp.prompts import read_prompts
+from mtp.request import checked_block_size, prompt_ids
 from mtp_kernels.backends import checked_threads, choose_backend
 from mtp_kernels.bandwidth import native_ops, read_bandwidth
 from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.read.opening import locate, open_checkpoint
 
-from ..prompts import BUNDLED, read_prompts
+from ..prompt_sets import BUNDLED
 from .engines import OURS, Engine, LlamaCpp, Measurement, PeerFailed, PythonEngine, Task
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from mtp.terminal import print_table, printable
 from mtp_runtime.checkpoint import SYNTHETIC_NOTICE
 
-from ..results import machine
+from ..hardware import machine
 from ..statistics import ratio_interval
 from ..table import figure, with_interval
 from .comparison import Plan, Rounds

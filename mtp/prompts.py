@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mtp import MtpError
+from mtp_kernels.errors import MtpError
 from mtp_runtime.files import read_text
 
-BUNDLED = Path(__file__).parent / "prompts.jsonl"
+_MAX_BYTES = 2**26
+Messages = list[dict[str, str]]
 
 
 @dataclass(frozen=True)
 class Prompt:
     line: int
     category: str
-    content: str | list[dict[str, str]]
+    content: str | Messages
+    later_turns: tuple[str, ...] = ()  # what the user says after each answer
 
     @property
     def text(self) -> str:
@@ -29,16 +31,25 @@ def _is_message(item: Any) -> bool:
     return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
 
 
+def _folded(record: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in record.items()}
+
+
 def _from_record(record: Mapping[Any, Any], path: Path, line: int) -> Prompt:
-    fields = {str(key).strip().lower(): value for key, value in record.items()}
+    fields = _folded(record)
     text, turns, messages = (fields.get(key) for key in ("prompt", "turns", "messages"))
     category = str(fields.get("category") or "").strip() or "general"
-    if isinstance(turns, list) and turns:
-        text = turns[0]
-    if isinstance(text, str) and text.strip():
-        return Prompt(line, category, text)
-    if isinstance(messages, list) and messages and all(map(_is_message, messages)):
-        return Prompt(line, category, messages)
+    try:
+        json.dumps([category, text, turns, messages], ensure_ascii=False).encode()
+    except (UnicodeEncodeError, RecursionError):
+        raise MtpError(f"{path}, line {line}: the text is not valid Unicode; remove its half characters") from None
+    turns = turns if isinstance(turns, list) and turns else [turns or text]
+    if all(isinstance(turn, str) and turn.strip() for turn in turns):
+        return Prompt(line, category, turns[0], tuple(turns[1:]))
+    if isinstance(messages, list):
+        messages = [_folded(message) if isinstance(message, dict) else message for message in messages]
+        if messages and all(map(_is_message, messages)):
+            return Prompt(line, category, [message | {"role": message["role"].strip().lower()} for message in messages])
     raise MtpError(
         f"{path}, line {line}: there is no prompt; give it text in `prompt`, or a list in `turns` or `messages`"
     )
@@ -55,6 +66,17 @@ def _json_lines(text: str, path: Path) -> Iterator[Prompt]:
                     f"{path}, line {number}: invalid JSON ({problem}); put one JSON object on each line"
                 ) from error
             yield _from_record(record if isinstance(record, dict) else {"prompt": record}, path, number)
+
+
+def _json(text: str, path: Path) -> Iterator[Prompt]:
+    """One list of records or one record, however it is indented; failing that, JSON Lines."""
+    try:
+        whole = json.loads(text)
+    except (ValueError, RecursionError):
+        yield from _json_lines(text, path)
+        return
+    for number, record in enumerate(whole if isinstance(whole, list) else [whole], 1):
+        yield _from_record(record if isinstance(record, dict) else {"prompt": record}, path, number)
 
 
 def _table(text: str, path: Path) -> Iterator[Prompt]:
@@ -85,9 +107,9 @@ def _table(text: str, path: Path) -> Iterator[Prompt]:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    text, suffix = read_text(path), path.suffix.lower()
+    text, suffix = read_text(path, _MAX_BYTES), path.suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json"):
-        prompts = list(_json_lines(text, path))
+        prompts = list(_json(text, path))
     elif suffix in (".csv", ".tsv"):
         prompts = list(_table(text, path))
     else:

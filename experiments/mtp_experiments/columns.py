@@ -1,0 +1,88 @@
+"""The columns of a run's trials, older formats' way into them, and which trials count."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from mtp.sampling import Sampling
+from mtp_kernels.ops import PHASES
+
+FORMAT_VERSION = 2
+KEY = ["arm", "prompt_index", "turn", "repeat"]
+PROFILED = (*PHASES, "rollback", "python")
+_UNTIMED = "no token followed the first, so there is no decoding to time"
+_TYPES = {
+    pa.int64(): """format_version arm_index prompt_index turn repeat seed threads context_length max_tokens
+        prefill_chunk top_k block_size rounds drafted accepted dropped repeated_4grams all_4grams distinct_experts cores
+        trace_depth """
+    + " ".join(f"phase_{phase}_bytes" for phase in PROFILED),
+    pa.string(): """arm baseline family status reason excluded category prompt model original head head_norms
+        head_wiring backend simd dtype prompts drafter draft_model verifier policy text stop_reason checkpoint_digest
+        mtp_bench_version versions machine system host worker""",
+    pa.bool_(): "cast synthetic quantize_activations cheap_drafts raw thinking ignore_eos control",
+    pa.float64(): """temperature top_p min_p repetition_penalty presence_penalty min_confidence started prefill_s
+        decode_s decode_tok_s draft_s verify_s rollback_s peak_rss_mb peak_mlx_mb memory_gb bandwidth_gb_s load
+        other_cores """
+    + " ".join(f"phase_{phase}_s" for phase in PROFILED),
+    pa.list_(pa.int64()): "prompt_ids token_ids round_drafted round_accepted trace_tokens cost_block",
+    pa.list_(pa.float64()): "round_s cost_s cost_draft_s cost_verify_s cost_rollback_s cost_experts",
+    pa.list_(pa.string()): "pieces round_rejected",
+    pa.list_(pa.list_(pa.int64())): "round_drafts trace_drafts",
+    pa.list_(pa.list_(pa.float64())): "trace_confidences",
+}
+SCHEMA = pa.schema([(name, kind) for kind, names in _TYPES.items() for name in names.split()])
+# What a trial that gave no output has, so that counts stay whole numbers.
+_NOTHING: dict[str, Any] = {
+    "format_version": FORMAT_VERSION,
+    "synthetic": False,
+    "decode_s": 0.0,
+    **dict.fromkeys(("rounds", "drafted", "accepted", "dropped", "repeated_4grams", "all_4grams"), 0),
+    **{name: [] for name in ("prompt_ids", "token_ids", "round_drafts", "round_drafted", "round_accepted", "round_s")},
+}
+
+
+def as_table(rows: list[dict[str, Any]]) -> Any:
+    return pa.Table.from_pylist([_NOTHING | row for row in rows], SCHEMA)
+
+
+def exclusions(trials: pd.DataFrame) -> list[str | None]:
+    """Why each trial is left out of the figures, or None."""
+    trials = trials.reset_index(drop=True)
+    own = pd.Series(None, trials.index, object)
+    own[trials.decode_tok_s.isna()] = _UNTIMED
+    own[trials.status != "ok"] = trials.status + ": " + trials.reason.fillna("")
+    same = [name for name in ("host", "simd", "mtp_bench_version") if name in trials]
+    plain = trials.assign(usable=own.isna())[[*KEY, *same, "usable"]].rename(columns={"arm": "baseline"})
+    paired = trials[["baseline", *KEY[1:]]].merge(plain.drop_duplicates(["baseline", *KEY[1:]]), how="left")
+    own[own.isna() & paired.usable.ne(True)] = "its plain baseline has no time to compare with"
+    moved = (paired[same].fillna("") != trials[same].fillna("")).any(axis=1)
+    own[own.isna() & moved] = "its plain baseline ran on another machine or release"
+    return [reason if isinstance(reason, str) else None for reason in own]
+
+
+def upgraded(trials: pd.DataFrame) -> pd.DataFrame:
+    """Gives trials of format 1, where an arm was a sibling and a block size, the later columns."""
+    if "arm" in trials:
+        return trials
+    family = trials.dtype.astype(str)
+    drafting = trials.block_size > 1
+    trials = trials.assign(
+        family=family,
+        arm=family + ", block " + trials.block_size.astype(str),
+        baseline=family + ", block 1",
+        arm_index=trials.groupby(["dtype", "model", "block_size"]).ngroup(),
+        drafter=drafting.map({True: "head"}),
+        round_drafted=[np.array([len(drafts) for drafts in rounds], int) for rounds in trials.round_drafts],
+        round_s=[np.empty(0)] * len(trials),
+        original=trials.model,
+        status="ok",
+        reason=None,
+        turn=0,
+        dropped=0,
+        control=False,
+        **{"verifier": "coupled", "policy": "fixed", "min_confidence": 0.0, **vars(Sampling())},
+    )
+    trials = trials.assign(excluded=trials.decode_tok_s.isna().map({True: _UNTIMED}))
+    return trials.assign(**{name: None for name in SCHEMA.names if name not in trials})

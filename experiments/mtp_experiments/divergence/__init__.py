@@ -1,0 +1,1 @@
+"""`mtp-bench diverge`: where two arms part, and whether rounding explains it."""

@@ -1,0 +1,84 @@
+"""The untimed passes beside a trial: every position's draft chain, and the cost of each block size."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from mtp import Context, DepthPolicy, Draft, Drafter, Model, Round
+from mtp.generation import Generation
+
+Start = Callable[..., Generation]  # the trial's generation, with some options changed
+_CALIBRATION_TOKENS = 128
+
+
+class _ReadingConfidence(DepthPolicy):
+    reads_confidence = True
+
+
+class _Recorder(Drafter):
+    """Notes another drafter's whole chain and proposes none of it, so that every position begins a round."""
+
+    def __init__(self, model: Model, drafter: Drafter) -> None:
+        super().__init__(model)
+        self._drafter, self.layers = drafter, drafter.layers
+        self.chains: dict[int, list[Draft]] = {}  # by the length of the sequence
+
+    def observe(self, context: Context) -> None:
+        self._drafter.observe(context)
+
+    def propose(self, context: Context, count: int) -> Iterable[Draft]:
+        proposed = itertools.islice(self._drafter.propose(context, count), count)
+        drafts = (draft if isinstance(draft, Draft) else Draft(draft) for draft in proposed)
+        self.chains[len(context.tokens)] = [Draft(int(draft.token), float(draft.confidence)) for draft in drafts]
+        return ()
+
+
+def trace(model: Model, start: Start, depth: int) -> dict[str, Any]:
+    """Chain i follows token i of the answer."""
+    generation = start(block_size=depth + 1, policy=_ReadingConfidence, min_confidence=0)
+    assert generation.drafter
+    generation.drafter = recorder = _Recorder(model, generation.drafter)
+    result = generation.run()
+    chains = [recorder.chains.get(len(result.prompt_ids) + at, []) for at in range(1, len(result.token_ids))]
+    return {
+        "trace_depth": depth,
+        "trace_tokens": result.token_ids,
+        "trace_drafts": [[draft.token for draft in chain] for chain in chains],
+        "trace_confidences": [[draft.confidence for draft in chain] for chain in chains],
+    }
+
+
+class _EveryDepth(DepthPolicy):
+    """Shuffled, so that drift in the machine's speed hits every depth alike."""
+
+    def __init__(self, most: int, seed: int) -> None:
+        super().__init__(most)
+        chance = random.Random(seed)
+        self._depths = (depth for _ in itertools.count() for depth in chance.sample(range(most + 1), most + 1))
+        self._depth = next(self._depths)
+
+    def depth(self, confidences: Sequence[float]) -> int:
+        return self._depth
+
+    def observe(self, finished: Round) -> None:
+        self._depth = next(self._depths)
+
+
+def calibration(model: Model, start: Start, depth: int, max_tokens: int, seed: int) -> dict[str, Any]:
+    """Times rounds of every block size, waiting after each phase."""
+    options = {"max_tokens": min(max_tokens, _CALIBRATION_TOKENS), "ignore_eos": True, "min_confidence": 0}
+    generation = start(block_size=depth + 1, policy=lambda most: _EveryDepth(most, seed), **options)
+    generation.synchronised = True
+    generation.run()
+    rounds, layers = generation.rounds, len(model._checkpoint.config.recurrent)
+    if model._target.ops.lazy:  # its plain decoding overlaps steps, which waiting would hide
+        (plain := start(block_size=1, **options | {"max_tokens": min(max_tokens, 32)})).run()
+        unphased = [Round((), r.tokens, r.seconds, draft_s=0, verify_s=r.seconds, rollback_s=0) for r in plain.rounds]
+        rounds = [finished for finished in rounds if finished.drafts] + unphased
+    return {
+        "cost_block": [len(finished.drafts) + 1 for finished in rounds],
+        "cost_s": [finished.seconds for finished in rounds],
+        **{f"cost_{phase}": [getattr(r, phase) for r in rounds] for phase in ("draft_s", "verify_s", "rollback_s")},
+        "cost_experts": [(finished.distinct_experts or 0) / layers for finished in rounds],
+    }

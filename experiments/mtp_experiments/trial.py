@@ -1,0 +1,138 @@
+"""One trial: a job and a loaded model in, and what was measured out."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mtp import Model, MtpError, load
+from mtp.generation import Generation
+
+from . import hardware, recording
+from .arms import LOADING, SAMPLING, Arm
+from .config import ROLES
+from .config_file import Plugins
+from .prompt_sets import Content, token_ids
+
+_WARM_UP_TOKENS, _WARM_UP_PROMPT = 16, 64
+
+
+@dataclass(frozen=True)
+class Job:
+    arm: Arm
+    source: str  # the arm's model, or where its cast is
+    opening: Content  # the first turn
+    content: Content
+    padding: str
+    seed: int
+    record: int = 0  # depths, for the untimed passes
+    calibrate: int = 0
+    keep_pieces: bool = False
+
+
+def repeated_fourgrams(tokens: Sequence[int]) -> tuple[int, int]:
+    """How many of a text's 4-grams of tokens occurred earlier in it, and how many it has."""
+    grams = [tuple(tokens[at : at + 4]) for at in range(len(tokens) - 3)]
+    return len(grams) - len(set(grams)), len(grams)
+
+
+def failure(error: BaseException) -> dict[str, Any]:
+    text = str(error) if isinstance(error, MtpError) else f"{type(error).__name__}: {error}"
+    return {"status": "failed", "reason": " ".join(text.split())[:500].encode(errors="replace").decode()}
+
+
+def _outputs(model: Model, generation: Generation, keep_pieces: bool) -> dict[str, Any]:
+    result, ops, rounds = generation.result(), model._target.ops, generation.rounds
+    row = asdict(result) | dict(
+        zip(("repeated_4grams", "all_4grams"), repeated_fourgrams(result.token_ids), strict=True)
+    )
+    del row["policy"]
+    row |= {
+        "checkpoint_digest": model._checkpoint.digest,
+        "threads": ops.threads,
+        "quantize_activations": ops.quantizes_activations,
+        "cheap_drafts": bool(result.drafted and model._head and model._head.is_cheap),
+        "round_drafted": [len(finished.drafts) for finished in rounds],
+        "round_s": [finished.seconds for finished in rounds],
+        "dropped": sum(len(finished.dropped) for finished in rounds),
+    }
+    for cost in ("draft_s", "verify_s", "rollback_s", "distinct_experts"):
+        row[cost] = None if ops.lazy else sum(getattr(finished, cost) or 0 for finished in rounds)
+    for phase, spent in generation.costs.items():
+        row |= {f"phase_{phase}_s": spent.seconds, f"phase_{phase}_bytes": spent.bytes}
+    if keep_pieces and (tokenizer := model._checkpoint.tokenizer):
+        rejected = [tokenizer.decode(finished.drafts[finished.accepted :]) for finished in rounds]
+        row |= {"pieces": tokenizer.token_texts(result.token_ids), "round_rejected": rejected}
+    return row
+
+
+class Host:
+    """Holds one loaded model in this process, for the arms that can share it."""
+
+    def __init__(self, plugins: Plugins) -> None:
+        self._plugins = plugins
+        self._model: Model | None = None
+        self._draft_models: dict[str, Model] = {}
+        self._warm: set[Arm] = set()
+
+    def model(self, job: Job) -> Model:
+        if self._model is None:
+            self._model = load(job.source, **{k: getattr(job.arm, k) for k in LOADING if k not in ("model", "cast")})
+            if self._model.backend == "cpu":
+                self._model._checkpoint.touch_pages()
+        return self._model
+
+    def prompt_ids(self, job: Job) -> list[int]:
+        return token_ids(self.model(job)._checkpoint, job.arm, job.opening, job.content, job.padding)
+
+    def generation(self, job: Job, ids: list[int], **changes: Any) -> Generation:
+        arm = job.arm
+        keys = (*SAMPLING, *ROLES, "block_size", "min_confidence", "max_tokens", "ignore_eos", "prefill_chunk")
+        options: dict[str, Any] = {
+            key: self._plugins.get(f"{key}:{getattr(arm, key)}", getattr(arm, key)) for key in keys
+        }
+        if arm.draft_model:
+            if arm.draft_model not in self._draft_models:
+                self._draft_models[arm.draft_model] = load(arm.draft_model, backend=arm.backend, threads=arm.threads)
+            options["draft_model"] = self._draft_models[arm.draft_model]
+        return Generation(self.model(job), ids, seed=job.seed, **options | changes)
+
+    def _measure(self, job: Job) -> dict[str, Any]:
+        model, ids, arm = self.model(job), self.prompt_ids(job), job.arm
+
+        def start(**changes: Any) -> Generation:
+            return self.generation(job, ids, **changes)
+
+        if arm not in self._warm:
+            tokens = min(_WARM_UP_TOKENS, arm.max_tokens)
+            self.generation(job, ids[-_WARM_UP_PROMPT:], max_tokens=tokens, ignore_eos=True).run()
+            self._warm.add(arm)
+        generation, ops = start(), model._target.ops
+        ops.take_peak_bytes()
+        with hardware.watching() as watched:
+            generation.run()
+        peak = ops.take_peak_bytes()
+        row = {"status": "ok", **_outputs(model, generation, job.keep_pieces), **watched}
+        row["peak_mlx_mb"] = None if peak is None else peak / 1e6
+        del generation
+        if job.record:
+            row |= recording.trace(model, start, job.record)
+        if job.calibrate:
+            row |= recording.calibration(model, start, job.calibrate, arm.max_tokens, job.seed)
+        return row
+
+    def measure(self, job: Job) -> dict[str, Any]:
+        """A failure is a result too. `warnings` is for the caller to pass on."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            try:
+                row = self._measure(job)
+            except Exception as error:  # such as a bug in a researcher's drafter
+                row = failure(error)
+        return row | {"warnings": [str(warning.message) for warning in caught]}
+
+    def close(self) -> None:
+        if self._model:
+            self._model._checkpoint.release_pages()
+            self._model._learnt.clear()
+        self._model, self._draft_models = None, {}

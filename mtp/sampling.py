@@ -1,0 +1,200 @@
+"""From logits to the distribution that a token is drawn from, and the two sources of chance."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cache
+from numbers import Integral, Real
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mtp_kernels.errors import MtpError
+from mtp_kernels.ops import Ids
+from mtp_kernels.weights import Floats
+
+_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (0, 2**31),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-100, 100),
+}
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Probabilities that add up to 1, for token ids in ascending order. Every other token has none."""
+
+    ids: Ids
+    probabilities: NDArray[np.floating]
+
+    @classmethod
+    def certain(cls, token: int) -> "Distribution":
+        return cls(np.array([token], np.int32), np.ones(1))
+
+    def probability(self, token: int) -> float:
+        return float(self.at(np.array([token], self.ids.dtype))[0])
+
+    def at(self, ids: Ids) -> NDArray[np.floating]:
+        if ids is self.ids:
+            return self.probabilities
+        places = np.minimum(np.searchsorted(self.ids, ids), len(self.ids) - 1)
+        return np.where(self.ids[places] == ids, self.probabilities[places], 0)
+
+
+@cache
+def all_ids(count: int) -> Ids:
+    ids = np.arange(count, dtype=np.int32)
+    ids.flags.writeable = False
+    return ids
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Applied in transformers' order: penalties, temperature, top-k, top-p, min-p. Ties at a cut are kept."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # on tokens of the prompt and the answer
+    presence_penalty: float = 0.0  # on tokens of the answer
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, (least, most) = getattr(self, field.name), _RANGES[field.name]
+            kind, word = (Integral, "a whole number") if field.type is int else (Real, "a number")
+            if isinstance(value, bool) or not isinstance(value, kind) or not least <= float(value) <= most:
+                raise MtpError(f"{field.name} must be {word} from {least} to {most}, not {value!r}")
+
+    @property
+    def penalizes(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0
+
+    @property
+    def is_argmax(self) -> bool:
+        return not self.temperature and not self.penalizes
+
+    def penalized(self, logits: Floats, seen: NDArray[np.bool_], answered: NDArray[np.bool_]) -> Floats:
+        logits, repeats = logits.copy(), np.flatnonzero(seen)
+        before = logits[repeats]
+        logits[repeats] = np.where(before > 0, before / self.repetition_penalty, before * self.repetition_penalty)
+        logits[answered] -= self.presence_penalty
+        return logits
+
+    def distribution(self, ids: Ids, logits: Floats) -> Distribution:
+        if not self.temperature:
+            return Distribution.certain(ids[logits.argmax()])
+        if 0 < self.top_k < len(ids):
+            ids, logits = _at_least(np.partition(logits, -self.top_k)[-self.top_k], ids, logits)
+        weights = softmax_weights(logits, self.temperature)
+        if self.top_p < 1:
+            total = float(weights.sum(dtype=np.float64))
+            # Tokens below this cannot add up to what is cut, so they need no sorting.
+            ids, weights = _at_least(min(1, (1 - self.top_p) * total / len(ids)), ids, weights)
+            ordered = np.sort(weights)[::-1]
+            enough = np.searchsorted(np.cumsum(ordered, dtype=np.float64), self.top_p * total)
+            ids, weights = _at_least(ordered[min(int(enough), len(ids) - 1)], ids, weights)
+        if self.min_p:
+            ids, weights = _at_least(self.min_p, ids, weights)
+        weights /= weights.sum()
+        return Distribution(ids, weights)
+
+
+def softmax_weights(logits: Floats, temperature: float = 1) -> Floats:
+    """The largest is 1. None is below e^-60, which is never drawn, as subnormal numbers are slow."""
+    weights = logits - logits.max()
+    with np.errstate(over="ignore"):
+        weights *= np.float32(1 / max(temperature, 1e-30))
+    return np.asarray(np.exp(np.maximum(weights, -60, out=weights), out=weights))
+
+
+def _at_least(least: float, ids: Ids, values: Floats) -> tuple[Ids, Floats]:
+    kept = np.flatnonzero(values >= least)
+    return ids[kept], values[kept]
+
+
+class Randomness(Protocol):
+    def draw(self, distribution: Distribution, row: int) -> int:
+        """A token for the place that follows `row` drafts of this round."""
+
+    def uniform(self) -> float: ...
+
+
+class Stream:
+    """Independent draws. How many a round takes depends on its drafts, so the text does too."""
+
+    def __init__(self, seed: int) -> None:
+        self.position = 0  # in the sequence, of the round's first new token
+        self._generator = np.random.default_rng(seed)
+
+    def uniform(self) -> float:
+        return self._generator.random()
+
+    def draw(self, distribution: Distribution, row: int) -> int:
+        totals = np.cumsum(distribution.probabilities, dtype=np.float64)
+        return int(distribution.ids[np.searchsorted(totals, self.uniform() * totals[-1], "right")])
+
+
+class SharedNoise(Stream):
+    """An exponential race (the Gumbel-max trick), whose noise is a hash of the seed, position and token id."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self._seed = seed
+        self._kept: dict[int, tuple[Ids, Floats]] = {}  # by position: a long list is slow to hash again
+
+    def _noise(self, ids: Ids, position: int) -> Floats:
+        if position in self._kept and self._kept[position][0] is ids:
+            return self._kept[position][1]
+        keys = np.frombuffer(hashlib.blake2b(b"%d %d" % (self._seed, position), digest_size=8).digest(), "<u4")
+        bits = ids.astype(np.uint32)
+        for key in keys:  # MurmurHash3's finalizer, once for each key
+            bits ^= key
+            for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+                bits ^= bits >> shift
+                bits *= np.uint32(factor)
+        # -log(1 - u) keeps all 32 bits where the noise is small, which is where a rare token wins.
+        noise = bits.astype(np.float32)
+        noise += 0.5
+        noise *= np.float32(math.ldexp(2**-24 - 1, -32))
+        noise = np.negative(np.log1p(noise, out=noise), out=noise)
+        self._kept = {at: kept for at, kept in self._kept.items() if at >= self.position} | {position: (ids, noise)}
+        return noise
+
+    def draw(self, distribution: Distribution, row: int) -> int:
+        ids = distribution.ids
+        if len(ids) == 1:
+            return int(ids[0])
+        return int(ids[(distribution.probabilities / self._noise(ids, self.position + row)).argmax()])
+
+
+class Sampler:
+    """One sequence's settings, chance and penalized tokens."""
+
+    def __init__(self, settings: Sampling, random: Stream, vocabulary: int) -> None:
+        self.settings = settings
+        self.random = random
+        self._vocabulary = vocabulary
+        self._seen, self._answered = np.zeros((2, vocabulary if settings.penalizes else 0), bool)
+
+    def advance(self, tokens: Sequence[int], answer: bool = True) -> None:
+        self.random.position += len(tokens)
+        if self.settings.penalizes:
+            self._seen[list(tokens)] = True
+            self._answered[list(tokens)] |= answer
+
+    def penalized(self, logits: Floats, after: Sequence[int], ids: Ids | None = None) -> Floats:
+        """As if the drafts in `after` had been emitted."""
+        if not self.settings.penalizes:
+            return logits
+        seen, answered = self._seen.copy(), self._answered.copy()
+        seen[list(after)] = answered[list(after)] = True
+        return self.settings.penalized(logits, *((seen, answered) if ids is None else (seen[ids], answered[ids])))
+
+    def distribution(self, logits: Floats, after: Sequence[int]) -> Distribution:
+        return self.settings.distribution(all_ids(self._vocabulary), self.penalized(logits, after))

@@ -1,0 +1,23 @@
+format_version: 1
+model: null
+siblings: null
+derive_sibling: false
+head: null
+head_norms: auto
+head_wiring: auto
+block_size:
+- 1
+- 3
+prompts: null
+max_tokens: 8
+repeats: 1
+raw: false
+thinking: null
+ignore_eos: false
+backend: cpu
+dtype: null
+threads: 1
+quantize_activations: true
+cheap_drafts: true
+seed: 0
+out: null

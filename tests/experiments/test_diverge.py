@@ -1,0 +1,80 @@
+import pytest
+
+import mtp
+from environment import BACKENDS, as_flags
+from mtp import judges
+from mtp_experiments import diverge
+from mtp_runtime.layers import State
+
+
+@pytest.fixture
+def tiny_sweep(short, tiny_model):
+    """A random head is nearly always wrong, so nearly every round rolls back."""
+    return {"prompts": short["prompts"], "model": tiny_model(), "max_tokens": 8, "backend": "cpu"}
+
+
+def keep_every_row(recurrent):
+    def commit(self, rows):
+        taped, self.length, self.pending = self.pending, self.length + rows, 0
+        for state, kind in zip(self.layers, self._recurrent, strict=True) if taped else ():
+            kept = taped if kind == recurrent and any(self._recurrent) else rows
+            state.commit(kept) if kind else state.truncate(state.length - taped + kept)
+
+    return commit
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_sound_speculation_is_no_bug(command, tiny_sweep, backend):
+    rows = command("mtp-bench", "diverge", *as_flags(tiny_sweep | {"backend": backend}), "--json").json["prompts"]
+    assert len(rows) == 2 and all(row["verdict"] != "bug" for row in rows)
+    assert backend == "mlx" or all(row["first_layer"] is None for row in rows)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("recurrent", "layer", "part"), [(True, 0, "Gated DeltaNet"), (False, 3, "attention")])
+def test_a_broken_rollback_is_a_bug_in_the_right_layer(tiny_sweep, monkeypatch, backend, recurrent, layer, part):
+    monkeypatch.setattr(State, "commit", keep_every_row(recurrent))
+    for row in diverge(**tiny_sweep | {"backend": backend}).prompts.itertuples():
+        assert row.verdict == "bug" and f"layer {layer}'s {part}" in row.why
+
+
+def test_a_verifier_that_accepts_anything_is_a_bug(command, tiny_sweep, monkeypatch):
+    monkeypatch.setattr(judges, "matching", lambda drafts, choices: [*drafts, choices[-1]])
+    outcome = command("mtp-bench", "diverge", *as_flags(tiny_sweep))
+    assert outcome.status == 1 and "not the one that its own logits choose" in outcome.out
+
+
+def test_a_near_tie_between_siblings_is_rounding(tiny_sweep, tiny_model):
+    settings = tiny_sweep | {"model": tiny_model("dense"), "max_tokens": 300, "ignore_eos": True, "block_size": 1}
+    found, model = diverge(**settings, derive_sibling=True).prompts, mtp.load(settings["model"], backend="cpu")
+    assert found.verdict.tolist() == ["rounding"] * 2
+    for row, prompt in zip(found.itertuples(), settings["prompts"].read_text().splitlines(), strict=True):
+        result = mtp.generate(model, prompt, max_tokens=row.token + 1, ignore_eos=True, block_size=1)
+        logits = model.logits(result.prompt_ids + result.token_ids[:-1])[-1]
+        assert logits.argmax() == row.token_ids[0] and row.first_layer["layer"] == 0
+        assert row.margins[0] == pytest.approx(logits.max() - logits[row.token_ids[1]], abs=1e-6)
+        assert 0 <= sum(row.margins) < 0.05 * logits.std()
+
+
+def test_the_demos_siblings_differ_by_rounding_and_their_speed_splits(command, recorded):
+    found = command("mtp-bench", "diverge", recorded, "--arms", "3,6", "--max-tokens", 64, "--json").json
+    assert {row["verdict"] for row in found["prompts"]} <= {"same", "rounding"}
+    assert all(row["router_flips"] < row["router_choices"] / 10 for row in found["prompts"])
+    assert any(row["router_flips"] for row in found["prompts"])
+    (split,) = found["siblings"]
+    assert split["tok_s_ratio"] == pytest.approx(split["acceptance_ratio"] * split["kernels_ratio"])
+    assert split["acceptance_ratio"] == pytest.approx(1, abs=0.05) and split["top1_agreement"] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "words"),
+    [
+        ("temperature: 1", (), "greedy"),
+        ("", ("--arms", "1,9"), "from 1 to 4"),
+        ("{block_size: 1, dtype: bf16}", (), "only plain decoding"),
+        ("raw: [true, false]", ("--arms", "1,3"), "differ in raw"),
+    ],
+)
+def test_arms_that_cannot_be_compared(command, tmp_path, text, flags, words):
+    (tmp_path / "c.yaml").write_text(text)
+    assert words in command("mtp-bench", "diverge", "c.yaml", *flags).error
