@@ -57,7 +57,7 @@ def _finish(figure: Figure, axes: Axes, otherwise: str, columns: int = 2) -> Fig
     handles, labels = axes.get_legend_handles_labels()
     if handles:
         figure.legend(handles, labels, frameon=False, fontsize="small", loc="outside lower center", ncols=columns)
-    elif not axes.has_data():
+    else:
         axes.text(0.5, 0.5, otherwise, ha="center", transform=axes.transAxes)
     return figure
 
@@ -137,8 +137,13 @@ def draw_categories(trials: pd.DataFrame, rows: list[Row]) -> Figure:
         right.errorbar(speedups, ys, xerr=abs(bounds - speedups), linewidth=1, **style)
     left.set_yticks(range(len(categories)), [_text(category, 24) for category in categories])
     left.set(xlabel="Tokens a round", ylim=(max(len(categories), 1) - 0.5, -0.5))
-    left.set_xlim(left=1)
-    right.set(xlabel="Speed-up, with 95% interval")
+    left.set_xlim(1, 1.05 * max((row["acceptance_length"] for row in rows), default=1))
+    speeds = [1, *(row["speedup"] for row in rows if row["speedup"])]  # a few prompts can give a vast interval
+    right.set(xlabel="Speed-up, with 95% interval", xlim=(min(speeds) / 1.3, max(speeds) * 1.2))
+    for axes in (left, right):
+        axes.grid(False, axis="y")
+        for stripe in range(0, len(categories), 2):
+            axes.axhspan(stripe - 0.5, stripe + 0.5, color="0.95", zorder=0)
     right.axvline(1, color="0.3", linewidth=0.8)
     return _finish(figure, left, "No arm drafted.", 3)
 

@@ -9,7 +9,7 @@ from mtp import Context, DepthPolicy, Draft, Drafter, Model, Round
 from mtp.generation import Generation
 
 Start = Callable[..., Generation]  # the trial's generation, with some options changed
-_CALIBRATION_TOKENS = 128
+_CALIBRATION_TOKENS, _PLAIN_RUN = 128, 3
 
 
 class _ReadingConfidence(DepthPolicy):
@@ -50,12 +50,16 @@ def trace(model: Model, start: Start, depth: int) -> dict[str, Any]:
 
 
 class _EveryDepth(DepthPolicy):
-    """Shuffled, so that drift in the machine's speed hits every depth alike."""
+    """Shuffled, so that drift in the machine's speed hits every depth alike.
+
+    Plain steps come in runs: every prediction divides by their time, and the first of a run pays for the block before it.
+    """
 
     def __init__(self, most: int, seed: int) -> None:
         super().__init__(most)
         chance = random.Random(seed)
-        self._depths = (depth for _ in itertools.count() for depth in chance.sample(range(most + 1), most + 1))
+        order = (depth for _ in itertools.count() for depth in chance.sample(range(most + 1), most + 1))
+        self._depths = (depth for depth in order for _ in range(1 if depth else _PLAIN_RUN))
         self._depth = next(self._depths)
 
     def depth(self, confidences: Sequence[float]) -> int:
@@ -71,7 +75,8 @@ def calibration(model: Model, start: Start, depth: int, max_tokens: int, seed: i
     generation = start(block_size=depth + 1, policy=lambda most: _EveryDepth(most, seed), **options)
     generation.synchronised = True
     generation.run()
-    rounds, layers = generation.rounds, len(model._checkpoint.config.recurrent)
+    pairs, layers = itertools.pairwise([None, *generation.rounds]), len(model._checkpoint.config.recurrent)
+    rounds = [this for before, this in pairs if this and (this.drafts or not (before and before.drafts))]
     if model._target.ops.lazy:  # its plain decoding overlaps steps, which waiting would hide
         (plain := start(block_size=1, **options | {"max_tokens": min(max_tokens, 32)})).run()
         unphased = [Round((), r.tokens, r.seconds, draft_s=0, verify_s=r.seconds, rollback_s=0) for r in plain.rounds]

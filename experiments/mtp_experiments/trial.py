@@ -61,7 +61,9 @@ def _outputs(model: Model, generation: Generation, keep_pieces: bool) -> dict[st
     for phase, spent in generation.costs.items():
         row |= {f"phase_{phase}_s": spent.seconds, f"phase_{phase}_bytes": spent.bytes}
     if keep_pieces and (tokenizer := model._checkpoint.tokenizer):
-        rejected = [tokenizer.decode(finished.drafts[finished.accepted :]) for finished in rounds]
+        # A drafted stop token ends its round without counting as accepted, but it was not wrong.
+        unused = ((r.drafts[r.accepted :], r.tokens[-1:]) for r in rounds)
+        rejected = [tokenizer.decode(drafts if drafts[:1] != last else ()) for drafts, last in unused]
         row |= {"pieces": tokenizer.token_texts(result.token_ids), "round_rejected": rejected}
     return row
 

@@ -44,8 +44,8 @@ def test_a_verifier_that_accepts_anything_is_a_bug(command, tiny_sweep, monkeypa
     assert outcome.status == 1 and "not the one that its own logits choose" in outcome.out
 
 
-def test_a_near_tie_between_siblings_is_rounding(tiny_sweep, tiny_model):
-    settings = tiny_sweep | {"model": tiny_model("dense"), "max_tokens": 300, "ignore_eos": True, "block_size": 1}
+def test_a_near_tie_between_siblings_is_rounding(tiny_sweep):
+    settings = tiny_sweep | {"max_tokens": 300, "ignore_eos": True, "block_size": 1}
     found, model = diverge(**settings, derive_sibling=True).prompts, mtp.load(settings["model"], backend="cpu")
     assert found.verdict.tolist() == ["rounding"] * 2
     for row, prompt in zip(found.itertuples(), settings["prompts"].read_text().splitlines(), strict=True):
@@ -53,7 +53,14 @@ def test_a_near_tie_between_siblings_is_rounding(tiny_sweep, tiny_model):
         logits = model.logits(result.prompt_ids + result.token_ids[:-1])[-1]
         assert logits.argmax() == row.token_ids[0] and row.first_layer["layer"] == 0
         assert row.margins[0] == pytest.approx(logits.max() - logits[row.token_ids[1]], abs=1e-6)
-        assert 0 <= sum(row.margins) < 0.05 * logits.std()
+        assert 0 <= sum(row.margins) < 0.05 or row.router_flips  # a near-tie between tokens, or between experts
+    assert found.margins.map(sum).min() < 0.05
+
+
+def test_an_error_that_builds_up_in_a_loop_is_no_bug(tiny_sweep, tiny_model):
+    """A tied random model repeats one token, and its recurrent state then nearly cancels."""
+    settings = tiny_sweep | {"model": tiny_model("dense"), "max_tokens": 300, "ignore_eos": True, "block_size": 1}
+    assert "bug" not in diverge(**settings, derive_sibling=True).prompts.verdict.tolist()
 
 
 def test_the_demos_siblings_differ_by_rounding_and_their_speed_splits(command, recorded):

@@ -124,7 +124,7 @@ def chance_of_fit(verifier, settings, ids, cutoff):
 
 CASES = {
     "plain": (Sampling(1), [0, 1, 2, 3], 0),
-    "top-k, top-p and a cut-off": (Sampling(1.5, top_k=3, top_p=0.85), [0, 1, 2, 3], 0.5),
+    "top-k, top-p and a cut-off": (Sampling(0.7, top_k=3, top_p=0.75), [0, 1, 2, 3], 0.55),
     "penalties and a trimmed vocabulary": (
         Sampling(1, min_p=0.05, repetition_penalty=1.5, presence_penalty=0.5),
         [1, 3],

@@ -14,6 +14,7 @@ from .capture import Capture
 _ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-20}  # relative; float32's allows for long sums
 _EIGHT_BITS = 2**-7  # what quantized activations add
 _GAIN = 12  # the most that one stage may multiply an error by
+_BUILD_UP = 2  # so a mixer's error may grow by _GAIN / _BUILD_UP from its largest so far
 
 
 def _errors(first: Capture, second: Capture, positions: int) -> NDArray[Any]:
@@ -65,6 +66,8 @@ def judge(first: Capture, second: Capture, same_bits: bool, quantized: bool) -> 
     # A mixer also reads every earlier position. Another expert's output may differ by any amount.
     reaching = np.stack([np.maximum.accumulate(errors[..., 0]), np.where(flips, np.inf, errors[..., 2])], -1)
     outputs = errors[..., 1::2]
+    # An error can also build up in a recurrent state, as it does when the text loops. A bug comes as a jump.
+    reaching[1:, :, 0] = np.maximum(reaching[1:, :, 0], np.maximum.accumulate(outputs[:-1, :, 0]) / _BUILD_UP)
     differing, unexplained = _earliest(outputs > 0, first), _earliest(outputs > _GAIN * (reaching + rounding), first)
     margins = None if at is None else [_lead(first, at, second.tokens[at]), _lead(second, at, first.tokens[at])]
     wrong = [_wrong_choice(one, compared, _ROUNDING[one.dtype] * (one.backend == "mlx")) for one in (first, second)]
@@ -88,7 +91,7 @@ def judge(first: Capture, second: Capture, same_bits: bool, quantized: bool) -> 
         cause = "rounding changed a choice of experts, and that" if flips.any() else "rounding"
         why = f"the last layers' difference cannot move the logits by {sum(margins):.3g}"
         if verdict == "rounding":
-            why = f"no stage adds more than rounding does; {cause} moved two close logits by {sum(margins):.3g}"
+            why = f"no stage adds more than rounding does; {cause} moved the two logits by {sum(margins):.3g}"
     return {
         "verdict": verdict,
         "why": why,
