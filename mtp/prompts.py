@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mtp_kernels.errors import MtpError
-from mtp_runtime.files import read_text
+from mtp_runtime.files import read_text, unfenced
 
 _MAX_BYTES = 2**26
 Messages = list[dict[str, str]]
@@ -28,7 +28,11 @@ class Prompt:
 
 
 def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
+    return (
+        isinstance(item, dict)
+        and all(isinstance(item.get(key), str) for key in ("role", "content"))
+        and bool(item["role"].strip())
+    )
 
 
 def _folded(record: Mapping[Any, Any]) -> dict[str, Any]:
@@ -57,9 +61,9 @@ def _from_record(record: Mapping[Any, Any], path: Path, line: int) -> Prompt:
 
 def _json_lines(text: str, path: Path) -> Iterator[Prompt]:
     for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
+        if line.strip() and not line.lstrip().startswith(("#", "//")):
             try:
-                record = json.loads(line)
+                record = json.loads(line.rstrip().removesuffix(","))
             except (ValueError, RecursionError) as error:
                 problem = getattr(error, "msg", "too large")
                 raise MtpError(
@@ -109,9 +113,9 @@ def _table(text: str, path: Path) -> Iterator[Prompt]:
 def read_prompts(path: Path) -> list[Prompt]:
     text, suffix = read_text(path, _MAX_BYTES), path.suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json"):
-        prompts = list(_json(text, path))
+        prompts = list(_json(unfenced(text), path))
     elif suffix in (".csv", ".tsv"):
-        prompts = list(_table(text, path))
+        prompts = list(_table(unfenced(text), path))
     else:
         prompts = [Prompt(n, "general", line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not prompts:

@@ -102,6 +102,13 @@ def plugin(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
 
 
+def pytest_configure(config):
+    """Gives each of pytest-xdist's workers cores of its own, as thread pools that share cores wait for each other."""
+    if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
+        cores, count = sorted(os.sched_getaffinity(0)), worker["workercount"]
+        os.sched_setaffinity(0, cores[int(worker["workerid"].removeprefix("gw")) % count :: count] or cores)
+
+
 def pytest_addoption(parser):
     parser.addoption("--fuzz-cases", type=int, default=150, help="seeded cases for each fuzz test")
     parser.addoption("--llama-cpp", metavar="DIR", help="llama.cpp's programs, to check written GGUF files with")

@@ -71,7 +71,7 @@ class Siblings(_Strict):
 class SweepConfig(_Strict):
     """A sweep for mtp-bench. A setting that takes a list is an axis."""
 
-    format_version: Literal[1] = 1
+    format_version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)] = 1
 
     model: Axis[Text] | None = _set(None, f"{terminal.MODEL_HELP} Default: demo.")
     siblings: Axis[Siblings] | None = _set(None, "A BF16 model and its FP16 cast, in place of `model`.")

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,12 +14,13 @@ from pydantic import ValidationError
 from mtp import MtpError, roles
 from mtp.model import is_bundled, parse_dtype
 from mtp_kernels.backends import checked_threads, choose_backend
-from mtp_runtime.files import read_text
+from mtp_runtime.files import read_text, unfenced
 from mtp_runtime.read.head_fit import parse_norms, parse_wiring
 
 from .config import FORMAT_VERSION, ROLES, Siblings, SweepConfig
 
 _MAX_BYTES = 2**16
+_PASTED_SPACES = re.compile(r"(^[ \xa0]*-?|[:,])[ \xa0]+", re.MULTILINE)  # web pages give no-break ones
 _FILES, _SOURCES = ("prompts", "out"), ("model", "head", "draft_model")
 Plugins = dict[str, Callable[..., Any]]  # drafters, verifiers and policies given from Python, by "role:name"
 
@@ -47,7 +49,9 @@ class _Loader(yaml.SafeLoader):
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     try:
-        loader = _Loader(read_text(path, _MAX_BYTES))
+        loader = _Loader(
+            _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), unfenced(read_text(path, _MAX_BYTES)))
+        )
         values = loader.get_single_data()
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -68,7 +72,9 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         if not isinstance(value, str) or not value or "\0" in value or (is_bundled(value) and not is_file):
             return value
         path = os.path.normpath(folder.absolute() / os.path.expanduser(value))  # noqa: PTH111 - it never raises
-        return path if is_file or os.path.lexists(path) else value
+        if is_file or os.path.lexists(path):
+            return path
+        return value.lower() if is_bundled(value.lower()) else value
 
     def anchor_one(key: str, value: Any) -> Any:
         if key == "siblings" and isinstance(value, dict):

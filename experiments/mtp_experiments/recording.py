@@ -52,7 +52,7 @@ def trace(model: Model, start: Start, depth: int) -> dict[str, Any]:
 class _EveryDepth(DepthPolicy):
     """Shuffled, so that drift in the machine's speed hits every depth alike.
 
-    Plain steps come in runs: every prediction divides by their time, and the first of a run pays for the block before it.
+    Plain steps come in runs: every prediction rests on their time, and a run's first pays for the block before it.
     """
 
     def __init__(self, most: int, seed: int) -> None:

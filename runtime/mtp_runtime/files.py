@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -33,6 +34,12 @@ def read_text(path: Path, limit: int = _MAX_TEXT_BYTES) -> str:
         return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise MtpError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+
+
+def unfenced(text: str) -> str:
+    """Without a Markdown code fence that was pasted along with it. Lines keep their numbers."""
+    found = re.fullmatch(r"(\s*)```\w* *(\n.*\n)```\s*", text, re.DOTALL) if text.lstrip().startswith("```") else None
+    return found[1] + found[2] if found else text
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:

@@ -67,6 +67,14 @@ def test_a_config_from_windows_with_paths_relative_to_it(tmp_path, encoding):
     assert (config.prompts, config.model) == ((str(tmp_path / "é.txt"),), (str(tmp_path / "local"),))
 
 
+def test_a_config_pasted_from_a_web_page(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        '```yaml\nformat_version: "1"\nmodel:\xa0Demo\ntop_k:\n\xa0\xa0-\xa0"5"\n```', "utf-8"
+    )
+    config = load_config(tmp_path / "c.yaml", {})
+    assert (config.model, config.top_k) == (("demo",), (5,))
+
+
 def nested(depth):
     return f"[&n{depth} {nested(depth - 1)}, *n{depth}]" if depth else "[1]"
 
@@ -143,6 +151,7 @@ def test_a_stratified_sample_has_every_category_in_proportion(categories, count,
         ("p.JSONL", '\ufeff{"Prompt": "One, é"}\r\n\r\n{"turns": ["Two", "Later"]}'),
         ("p.csv", 'Title\n\nid,PROMPT \n1,"One, é"\n,\n2,Two\n'),
         ("p.json", '[\n {"prompt": "One, é"},\n "Two"\n]'),
+        ("p.jsonl", '```json\n# mine\n{"prompt": "One, é"},\n{"prompt": "Two"}\n```\n'),
         ("p.tsv", "prompt\nOne, é\nTwo\n"),
         ("p.csv", "prompt;note\nOne, é;x\nTwo;\n"),
     ],
