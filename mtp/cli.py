@@ -101,6 +101,7 @@ def generate(
         head_norms=head_norms,
         head_wiring=head_wiring,
     )
+    alike: dict[str, Any] = {"backend": backend, "dtype": loaded.dtype, "threads": threads}
     generation = Generation(
         loaded,
         request,
@@ -108,7 +109,7 @@ def generate(
         **asdict(sampling),
         **names,
         seed=seed,
-        draft_model=load(draft_model, backend=backend, dtype=dtype, threads=threads) if draft_model else None,
+        draft_model=load(draft_model, quantize_activations=quantize_activations, **alike) if draft_model else None,
         min_confidence=min_confidence,
         max_tokens=max_tokens,
         raw=raw,

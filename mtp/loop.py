@@ -84,11 +84,17 @@ class Decoding:
         if not hasattr(draft.token, "__index__") or not 0 <= draft.token < self._context.vocabulary:
             last = self._context.vocabulary - 1
             raise MtpError(f"the drafter proposed {draft.token!r:.40}; it must propose token ids from 0 to {last}")
+        if draft.distribution and not draft.distribution.probability(draft.token) > 0:
+            raise MtpError(
+                f"the drafter proposed {draft.token}, which its distribution lacks; draw with context.sample"
+            )
         return Draft(operator.index(draft.token), min(1.0, max(0.0, float(draft.confidence))), draft.distribution)
 
     def _depth(self, drafts: Sequence[Draft], allowed: int) -> int:
         wanted = self.policy.depth([draft.confidence for draft in drafts]) if self.drafter else 0
-        return max(0, min(wanted, self.policy.most, allowed - 1))
+        # Only the last may be dropped: a confidence depends on the drafts before it, and dropping those for
+        # what they are would bias sampling.
+        return max(0, len(drafts) - 1, min(wanted, self.policy.most, allowed - 1))
 
     def _draft(self, allowed: int) -> tuple[list[Draft], int]:
         """The drafts, and how many of them to verify."""

@@ -27,10 +27,19 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class Distribution:
-    """Probabilities that add up to 1, for token ids in ascending order. Every other token has none."""
+    """Probabilities that add up to 1, for some token ids, which it puts in ascending order."""
 
     ids: Ids
     probabilities: NDArray[np.floating]
+
+    def __post_init__(self) -> None:
+        ids, probabilities = np.asarray(self.ids), np.asarray(self.probabilities)
+        if ids.ndim != 1 or not ids.size or ids.shape != probabilities.shape:
+            raise MtpError("a distribution needs a list of token ids, and a probability for each")
+        if (ids[1:] < ids[:-1]).any():
+            ids, probabilities = np.sort(ids), probabilities[np.argsort(ids)]
+        object.__setattr__(self, "ids", ids)
+        object.__setattr__(self, "probabilities", probabilities)
 
     @classmethod
     def certain(cls, token: int) -> "Distribution":

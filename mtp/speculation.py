@@ -116,7 +116,7 @@ class DepthPolicy:
         self.most = most
 
     def depth(self, confidences: Sequence[float]) -> int:
-        """The drafts wanted, which may be 0. It is asked again after each draft, and may then drop some."""
+        """The drafts wanted, which may be 0. It is asked again after each draft, and may then drop that one."""
         return self.most
 
     def observe(self, finished: Round) -> None:

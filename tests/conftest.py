@@ -2,6 +2,7 @@ import functools
 import json
 import os
 import shutil
+import sys
 import tomllib
 from typing import NamedTuple
 
@@ -99,6 +100,7 @@ def plugin(tmp_path, monkeypatch):
     lines = [line for group, named in groups for line in (f"[{group}]", *map(" = ".join, named.items()))]
     (record / "entry_points.txt").write_text("\n".join(lines))
     monkeypatch.syspath_prepend(site)
+    sys.modules.pop("my_drafters", None)  # an earlier test's copy
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
 
 

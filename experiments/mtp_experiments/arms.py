@@ -118,7 +118,8 @@ def expand(config: SweepConfig) -> list[Arm]:
         settings = dict(zip(axes, values, strict=True)) | model
         settings["backend"] = choose_backend(settings["backend"])
         settings |= {"threads": None} if settings["backend"] == "mlx" else {}
-        settings |= {"block_size": AUTO_BLOCK_SIZE, "policy": "auto"} if settings["block_size"] == "auto" else {}
+        if settings["block_size"] == "auto":
+            settings |= {"block_size": AUTO_BLOCK_SIZE} | ({"policy": "auto"} if settings["policy"] == "fixed" else {})
         arms.append(Arm(**settings))
     arms = in_order(arms, config.control)
     if max(count, len(arms)) > MAX_ARMS:

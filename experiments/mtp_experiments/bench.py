@@ -59,7 +59,7 @@ class Bench:
             if needed > (free := shutil.disk_usage(self.scratch).free):
                 raise MtpError(
                     f"the FP16 sibling needs {size_text(needed)} in {self.scratch.parent}, which has "
-                    f"{size_text(free)}; make room, or use another --out"
+                    f"{size_text(free)}; make room, or set `out` to a folder on a larger disk"
                 )
             if arm.model != "demo":
                 self.say("deriving the FP16 sibling for this run; `mtp convert --dtype float16` makes one to keep")

@@ -20,8 +20,8 @@ _TYPES = {
     + " ".join(f"phase_{phase}_bytes" for phase in PROFILED),
     pa.string(): """arm baseline family status reason excluded category prompt model original head head_norms
         head_wiring backend simd dtype prompts drafter draft_model verifier policy text stop_reason checkpoint_digest
-        mtp_bench_version versions machine system host worker""",
-    pa.bool_(): "cast synthetic quantize_activations cheap_drafts raw thinking ignore_eos control",
+        mtp_bench_version versions machine system host worker sitting""",
+    pa.bool_(): "cast synthetic quantize_activations cheap_drafts shortlisted raw thinking ignore_eos control",
     pa.float64(): """temperature top_p min_p repetition_penalty presence_penalty min_confidence started prefill_s
         decode_s decode_tok_s draft_s verify_s rollback_s peak_rss_mb peak_mlx_mb memory_gb bandwidth_gb_s load
         other_cores """
@@ -77,6 +77,7 @@ def upgraded(trials: pd.DataFrame) -> pd.DataFrame:
         round_drafted=[np.array([len(drafts) for drafts in rounds], int) for rounds in trials.round_drafts],
         round_s=[np.empty(0)] * len(trials),
         original=trials.model,
+        shortlisted=trials.get("cheap_drafts"),
         status="ok",
         reason=None,
         turn=0,

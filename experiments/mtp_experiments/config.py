@@ -1,5 +1,6 @@
 """A sweep's settings. Each one that changes a result is an axis: one value, or a list to sweep."""
 
+import re
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, WithJsonSchema
@@ -11,6 +12,7 @@ from mtp.terminal import HELP
 FORMAT_VERSION = 1
 MAX_ARMS, MAX_TRIALS = 1_000, 1_000_000
 T = TypeVar("T")
+_THOUSANDS = re.compile(r"[1-9](,\d{3})+|(16,384|32,768|65,536|131,072|262,144)|\d{1,3}(,0\d\d)+")
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -28,6 +30,8 @@ def _listed(value: Any) -> Any:
 
 def _split(value: Any) -> Any:
     """As `_listed`, but `2, 3` is two values."""
+    if any(isinstance(v, str) and _THOUSANDS.fullmatch(v.strip()) for v in _listed(value)):
+        raise ValueError("that could be one number or several; leave out the comma, or put a space after it")
     words = [v.strip("[] ").replace(",", " ").split() if isinstance(v, str) else [v] for v in _listed(value)]
     return _listed([word for some in words for word in some])
 

@@ -144,10 +144,15 @@ def take_plugins(settings: dict[str, Any]) -> Plugins:
     return plugins
 
 
+def _plain(value: Any) -> Any:
+    """From NumPy, pandas or a set."""
+    return value.tolist() if hasattr(value, "tolist") else sorted(value) if isinstance(value, set) else value
+
+
 def load_config(path: Path | None, overrides: Mapping[str, Any], plugins: Plugins | None = None) -> SweepConfig:
     """Overrides that are None are ignored. Paths are relative to the file, or to here in an override."""
     values, lines = _read(path) if path else ({}, {})
-    given = {key: value for key, value in overrides.items() if value is not None}
+    given = {key: _plain(value) for key, value in overrides.items() if value is not None}
     if given.keys() & {"model", "siblings"}:
         values = {key: value for key, value in values.items() if key not in ("model", "siblings")}
     origin = _Origin(path, {key: line for key, line in lines.items() if key not in given})

@@ -12,8 +12,8 @@ from .arms import Arm
 from .statistics import paired_ratio
 from .summary import checked, counted, plain, rounds_of
 
-_SETTINGS = [field.name for field in fields(Arm) if field.name not in ("cast", "original", "cheap_drafts", "prompts")]
-_CONTEXT = ("machine", "host", "simd", "mtp_bench_version", "versions", "checkpoint_digest")
+_SETTINGS = [field.name for field in fields(Arm) if field.name not in ("cast", "original", "prompts")]
+_CONTEXT = ("machine", "host", "simd", "mtp_bench_version", "versions", "checkpoint_digest", "seed")
 _PLACE = ["opening", "occurrence", "turn", "repeat"]
 
 

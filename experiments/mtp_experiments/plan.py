@@ -1,10 +1,13 @@
 """Everything about a sweep that can be checked and decided before a model is loaded."""
 
 import hashlib
+import inspect
 import json
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from mtp import MtpError, roles
@@ -160,6 +163,15 @@ class Plan(Outline):
             del explicit["block_size"]  # the default differs from model to model
         return self.config.as_written() | explicit | dict.fromkeys(_NOT_IN_RESULTS)
 
+    def _foreign_code(self) -> list[str]:
+        """A package's role is known by its source file. One from a notebook can change unseen, so it never resumes."""
+        names = {(role, name) for role in ROLES for name in getattr(self.config, role) if name}
+        found = (roles.find(role, name) for role, name in sorted(names) if not roles.is_built_in(role, name))
+        if self.plugins:
+            return [uuid.uuid4().hex]
+        files = (getattr(inspect.getmodule(code), "__file__", None) for code in found)
+        return [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files if file and Path(file).is_file()]
+
     @property
     def identity(self) -> dict[str, Any]:
         """Two runs may share trials only if this is equal."""
@@ -170,6 +182,7 @@ class Plan(Outline):
             axes
             | rest
             | {
+                "drafter, verifier or policy": self._foreign_code(),
                 "set of prompts": self._prompts_digest,
                 "checkpoint": sorted({checkpoint.digest for checkpoint in self._checkpoints.values()}),
                 "list of arms": hashlib.sha256(json.dumps(arms).encode()).hexdigest(),

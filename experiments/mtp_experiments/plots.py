@@ -139,7 +139,11 @@ def draw_categories(trials: pd.DataFrame, rows: list[Row]) -> Figure:
     left.set(xlabel="Tokens a round", ylim=(max(len(categories), 1) - 0.5, -0.5))
     left.set_xlim(1, 1.05 * max((row["acceptance_length"] for row in rows), default=1))
     speeds = [1, *(row["speedup"] for row in rows if row["speedup"])]  # a few prompts can give a vast interval
-    right.set(xlabel="Speed-up, with 95% interval", xlim=(min(speeds) / 1.3, max(speeds) * 1.2))
+    single = any(row["speedup_ci"] and row["speedup_ci_over"] == "repeats" for row in rows)
+    right.set(
+        xlabel="Speed-up, with 95% interval" + "\n(over repeats, where a category has one prompt)" * single,
+        xlim=(min(speeds) / 1.3, max(speeds) * 1.2),
+    )
     for axes in (left, right):
         axes.grid(False, axis="y")
         for stripe in range(0, len(categories), 2):

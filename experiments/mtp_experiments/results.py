@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import json
 import os
+import shutil
 from collections.abc import Collection, Iterator
 from datetime import datetime
 from pathlib import Path
@@ -90,6 +91,9 @@ class Folder:
             write_json(path, {"format_version": _STATE_VERSION, "finished": finished, "identity": self._identity})
 
     def begin(self, config: dict[str, Any]) -> None:
+        for name in (STATE, CONFIG, TRIALS, PLOT, SPEEDUP_PLOT):
+            for leftover in self.path.glob(f".{name}.partial-*"):  # of a run that was killed while writing
+                shutil.rmtree(leftover, ignore_errors=True)
         self._write_state(finished=False)
         with replacing(self.path / CONFIG) as path:
             path.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")

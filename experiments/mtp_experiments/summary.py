@@ -14,7 +14,7 @@ from mtp.profile import profile_rows
 from mtp_kernels.ops import Cost
 
 from .arms import Arm, block_text
-from .columns import PROFILED, upgraded
+from .columns import KEY, PROFILED, upgraded
 from .costs import family_costs
 from .rounds import Rounds, flat
 from .statistics import paired_ratio
@@ -40,7 +40,14 @@ def checked(trials: pd.DataFrame) -> pd.DataFrame:
         raise MtpError(
             "these are not a sweep's trials; pass the frame from run_sweep or read_trials, or some of its rows"
         )
-    return upgraded(trials).reset_index(drop=True)
+    trials = upgraded(trials).reset_index(drop=True)
+    attempt = trials.groupby(["model", *KEY]).cumcount()
+    if attempt.any():  # several runs, joined end to end
+        settings = [name for name in _SETTINGS if name not in ("model", "arm", "baseline", "family")]
+        if (trials[trials.status == "ok"].groupby(["model", "arm"])[settings].nunique(dropna=False) > 1).any(axis=None):
+            raise MtpError("these trials join runs with different settings; summarize each, or pair them with compare")
+        trials = trials.assign(repeat=trials.repeat + attempt * (trials.repeat.max() + 1))  # as further repeats
+    return trials
 
 
 def counted(trials: pd.DataFrame) -> pd.DataFrame:
@@ -85,6 +92,7 @@ def _figures(own: Columns, rounds: Rounds, depth: int) -> dict[str, Any]:
         "speedup": speedup,
         "speedup_ci": interval,
         "speedup_ci_over": over,
+        "timed_apart": int(own["apart"].sum()),
         **rounds.figures(depth),
         "identical": float(np.mean([np.array_equal(*pair) for pair in paired])) if paired else None,
         "repeated_4grams": float(own["repeated_4grams"].sum() / fourgrams) if fourgrams else None,
@@ -98,8 +106,9 @@ def _figures(own: Columns, rounds: Rounds, depth: int) -> dict[str, Any]:
 def _with_baselines(trials: pd.DataFrame) -> Columns:
     place = ["model", "baseline", "prompt_index", "turn", "repeat"]
     bases = counted(trials)[lambda frame: frame.arm == frame.baseline].drop_duplicates(place)
-    paired = trials[place].merge(bases[[*place, "decode_tok_s", "token_ids"]], how="left", on=place)
+    paired = trials[place].merge(bases[[*place, "decode_tok_s", "token_ids", "sitting"]], how="left", on=place)
     columns = {name: trials[name].to_numpy() for name in _USED}
+    columns["apart"] = (paired.sitting.notna() & (paired.sitting != trials.sitting)).to_numpy()
     return columns | {"plain_tok_s": paired.decode_tok_s.to_numpy(), "plain_ids": paired.token_ids.to_numpy()}
 
 

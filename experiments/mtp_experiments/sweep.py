@@ -6,6 +6,7 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -70,10 +71,11 @@ class Sweep:
             return
         self.plan.check_siblings(self.say)
         folder.begin(self.plan.resolved)
+        sitting = datetime.now(UTC).isoformat(timespec="milliseconds")
 
         def emit(row: Row) -> None:
             nonlocal count
-            folder.append(row)
+            folder.append(row | {"sitting": sitting})
             for text in row.get("warnings", ()):
                 self._warn_once(text)
             if row["status"] == "failed":

@@ -64,6 +64,7 @@ def table_rows(arms: list[Row]) -> Table:
 
 def category_rows(arms: list[Row]) -> Table:
     columns = {"category": "category", "trials": "trials", "speed-up [95%]": _speedup}
+    columns |= {"interval over": lambda arm: arm["speedup_ci_over"] if arm["speedup_ci"] else "-"}
     return tabulate([arm for arm in arms if arm["drafts"]], {"arm": "arm"} | columns | _ACCEPTANCE)
 
 
@@ -154,6 +155,11 @@ def footnotes(arms: list[Row]) -> list[str]:
         notes.append("Only the coupled verifier samples the same text as plain decoding.")
     if any((arm["repeated_4grams"] or 0) >= _LOOPING for arm in arms):
         notes.append("The text loops, which inflates acceptance.")
+    notes += [
+        f"{arm['arm']}: {arm['timed_apart']} of {arm['trials']} trials were timed in another sitting than their "
+        "baseline, so drift between the sittings is in the speed-up."
+        for arm in [arm for arm in arms if arm["timed_apart"]][:8]
+    ]
     left_out = sum((Counter(arm["excluded"]) for arm in arms), Counter[str]())
     notes += [f"Left out, {count} trial{'s' * (count > 1)}: {reason}" for reason, count in left_out.most_common(8)]
     return notes + caveats(arms)

@@ -118,7 +118,9 @@ def diverge(
     flags = {name: value for name, value in locals().items() if name not in ("config", "arms", "json")}
     from .config_file import load_config
 
-    settings = load_config(config / "config.yaml" if config and config.is_dir() else config, flags)
+    if config and config.is_dir():  # a derived sibling goes where the run's did
+        config, flags = config / "config.yaml", flags | {"out": config}
+    settings = load_config(config, flags)
     numbers = terminal.whole_numbers(arms or "", "--arms")
     if arms is not None and not numbers:
         raise MtpError("--arms takes two numbers, such as 1,3")

@@ -24,7 +24,7 @@ def _verified(policy: DepthPolicy, confidences: Sequence[float]) -> tuple[int, i
     while made < min(wanted, len(confidences)):
         made += 1
         wanted = min(policy.depth(confidences[:made]), policy.most)
-    return made, max(0, min(made, wanted))
+    return made, max(0, made - 1, min(made, wanted))
 
 
 def play(trace: Trace, policy: DepthPolicy, costs: Costs | None = None) -> Iterator[Round]:

@@ -51,7 +51,7 @@ def _outputs(model: Model, generation: Generation, keep_pieces: bool) -> dict[st
         "checkpoint_digest": model._checkpoint.digest,
         "threads": ops.threads,
         "quantize_activations": ops.quantizes_activations,
-        "cheap_drafts": bool(result.drafted and model._head and model._head.is_cheap),
+        "shortlisted": bool(result.drafted and model._head and model._head.is_cheap),
         "round_drafted": [len(finished.drafts) for finished in rounds],
         "round_s": [finished.seconds for finished in rounds],
         "dropped": sum(len(finished.dropped) for finished in rounds),
@@ -76,6 +76,7 @@ class Host:
         self._model: Model | None = None
         self._draft_models: dict[str, Model] = {}
         self._warm: set[Arm] = set()
+        self._learnt: dict[Arm, dict[Any, Any]] = {}  # so that no arm's `auto` learns from another's
 
     def model(self, job: Job) -> Model:
         if self._model is None:
@@ -95,8 +96,10 @@ class Host:
         }
         if arm.draft_model:
             if arm.draft_model not in self._draft_models:
-                self._draft_models[arm.draft_model] = load(arm.draft_model, backend=arm.backend, threads=arm.threads)
+                alike = {key: getattr(arm, key) for key in ("backend", "dtype", "threads", "quantize_activations")}
+                self._draft_models[arm.draft_model] = load(arm.draft_model, **alike)
             options["draft_model"] = self._draft_models[arm.draft_model]
+        self.model(job)._learnt = self._learnt.setdefault(arm, {})
         return Generation(self.model(job), ids, seed=job.seed, **options | changes)
 
     def _measure(self, job: Job) -> dict[str, Any]:
@@ -136,5 +139,4 @@ class Host:
     def close(self) -> None:
         if self._model:
             self._model._checkpoint.release_pages()
-            self._model._learnt.clear()
         self._model, self._draft_models = None, {}

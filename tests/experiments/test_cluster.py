@@ -50,9 +50,9 @@ def cluster(tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_sweep_outlives_a_worker(cluster, short, backend):
+def test_a_sweep_outlives_a_worker(cluster, short, tiny_model, backend):
     address, processes = cluster
-    settings = short | {"backend": backend, "threads": 1, "dtype": "float32", "max_tokens": 4, "repeats": 5}
+    settings = short | {"backend": backend, "threads": 1, "model": tiny_model(), "max_tokens": 8, "repeats": 5}
 
     def kill_midway(done, total):
         if done == 6:

@@ -76,7 +76,6 @@ def test_the_demos_siblings_differ_by_rounding_and_their_speed_splits(command, r
 @pytest.mark.parametrize(
     ("text", "flags", "words"),
     [
-        ("temperature: 1", (), "greedy"),
         ("", ("--arms", "1,9"), "from 1 to 4"),
         ("{block_size: 1, dtype: bf16}", (), "only plain decoding"),
         ("raw: [true, false]", ("--arms", "1,3"), "differ in raw"),
@@ -85,3 +84,7 @@ def test_the_demos_siblings_differ_by_rounding_and_their_speed_splits(command, r
 def test_arms_that_cannot_be_compared(command, tmp_path, text, flags, words):
     (tmp_path / "c.yaml").write_text(text)
     assert words in command("mtp-bench", "diverge", "c.yaml", *flags).error
+
+
+def test_sampled_arms_are_studied_greedily(tiny_sweep):
+    assert diverge(**tiny_sweep, temperature=[0, 1], presence_penalty=1).prompts.verdict.tolist() == ["same"] * 2

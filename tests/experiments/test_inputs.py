@@ -6,6 +6,7 @@ import json
 from collections import Counter
 
 import jsonschema
+import numpy as np
 import pytest
 import yaml
 from hypothesis import given
@@ -75,6 +76,11 @@ def test_a_config_pasted_from_a_web_page(tmp_path):
     assert (config.model, config.top_k) == (("demo",), (5,))
 
 
+def test_axes_from_numpy_sets_and_commas():
+    config = load_config(None, {"block_size": np.arange(2, 4), "top_k": {9, 5}, "max_tokens": "64,128"})
+    assert (config.block_size, config.top_k, config.max_tokens) == ((2, 3), (5, 9), (64, 128))
+
+
 def nested(depth):
     return f"[&n{depth} {nested(depth - 1)}, *n{depth}]" if depth else "[1]"
 
@@ -100,6 +106,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for 
         ("repeats: 1\nbackend: [cpu, gpu]", "line 2: unknown back end 'gpu'"),
         ("repeats: 1\ndrafter: lokup", "line 2: no installed package offers the drafter 'lokup'; did you mean lookup?"),
         ("temperature: .nan", "line 1: invalid temperature"),
+        ("context_length: 16,384", "one number or several"),
+        ("max_tokens: 1,024", "one number or several"),
         ("model: []", "line 1: invalid model"),
         ("drafter: model", "needs a draft_model"),
         ("categories: [poetry]", "has no category 'poetry'"),

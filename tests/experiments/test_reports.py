@@ -3,12 +3,14 @@ import json
 from html.parser import HTMLParser
 
 import nbformat
+import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 from nbclient import NotebookClient
 
 import mtp_experiments
 from environment import ROOT, as_flags
+from mtp import MtpError
 from mtp_experiments import colored_text, compare, read_trials, run_sweep, summarize
 
 HOSTILE = "=cmd|' /C calc'!A0 <script>alert(1)</script> <img src=//x> [a](http://x) $x^$ \x1b[2J {{7*7}}"
@@ -119,3 +121,11 @@ def test_the_notebook_runs_and_draws(tmp_path, name):
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
+
+
+def test_joined_runs_keep_their_own_baselines(recorded):
+    first = read_trials(recorded)
+    joined = pd.concat([first, first.assign(decode_tok_s=first.decode_tok_s * 2)])
+    assert summarize(joined).speedup.tolist() == pytest.approx(summarize(first).speedup.tolist())
+    with pytest.raises(MtpError, match="different settings"):
+        summarize(pd.concat([first, first.assign(backend="mlx")]))

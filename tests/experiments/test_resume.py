@@ -1,5 +1,6 @@
 """Nothing is lost, and nothing is counted twice."""
 
+import inspect
 import random
 import resource
 import shutil
@@ -14,6 +15,7 @@ import pytest
 import mtp
 import tiny
 from environment import as_flags, program
+from mtp.drafters import LookupDrafter
 from mtp.model import DEMO
 from mtp_experiments import plot_acceptance, read_trials, run_sweep, summarize
 from mtp_experiments.columns import KEY, exclusions
@@ -21,7 +23,7 @@ from mtp_experiments.results import claimed_folder
 
 
 def wait_for_trials(folder, count, process):
-    while sum(path.read_bytes().count(b"}\n") for path in folder.glob("**/journal.jsonl")) < count:
+    while sum(path.read_bytes().count(b"}\n") for path in folder.glob("*/journal.jsonl")) < count:
         assert process.poll() is None
         time.sleep(0.005)
 
@@ -63,22 +65,21 @@ def test_a_full_disk_gives_one_line_and_the_same_command_resumes(command, short)
     assert_whole(short["out"], 20)
 
 
-def test_an_interrupted_trial_is_kept_with_its_reason_until_it_is_run_again(short, tmp_path):
-    class Impatient(mtp.Drafter):
-        patient = False
+def test_an_interrupted_trial_is_kept_with_its_reason_until_it_is_run_again(short, tmp_path, monkeypatch):
+    def propose(self, context, count):
+        if "sets" in self.model._checkpoint.tokenizer.decode(context.tokens):
+            raise KeyboardInterrupt
+        return ()
 
-        def propose(self, context, count):
-            if "sets" in self.model._checkpoint.tokenizer.decode(context.tokens) and not self.patient:
-                raise KeyboardInterrupt
-            return ()
-
+    monkeypatch.setattr(LookupDrafter, "propose", propose)
     (tmp_path / "p.jsonl").write_text('{"turns": ["Explain: lists", "Explain: sets", "Explain: maps"]}')
-    settings = short | {"prompts": tmp_path / "p.jsonl", "dtype": "bf16", "drafter": Impatient}
+    settings = short | {"prompts": tmp_path / "p.jsonl", "dtype": "bf16", "drafter": "lookup"}
     with pytest.raises(KeyboardInterrupt):
         run_sweep(**settings)
     assert summarize(read_trials(short["out"])).excluded[1] == {"interrupted: the sweep was stopped": 1}
-    Impatient.patient = True
-    run_sweep(**settings)
+    monkeypatch.undo()
+    first = set(read_trials(short["out"]).query("status == 'ok' and turn == 1").arm)
+    assert summarize(run_sweep(**settings)).timed_apart.tolist() == [0, len(first)]
     assert (
         assert_whole(short["out"], 6).groupby("turn").prompt_ids.agg(lambda ids: len(set(map(tuple, ids)))) == 1
     ).all()
@@ -141,3 +142,19 @@ def test_trials_from_a_later_release_are_refused(tmp_path):
     pd.DataFrame({"format_version": [3]}).to_parquet(tmp_path / "trials.parquet")
     with pytest.raises(mtp.MtpError, match="update mtp-bench"):
         read_trials(tmp_path)
+
+
+def test_a_changed_drafter_never_mixes_with_old_trials(plugin, short, tmp_path):
+    own = type("Own", (mtp.Drafter,), {"propose": lambda *_: ()})
+    for drafter in (own, "nearest"):
+        settings = short | {
+            "dtype": "bf16",
+            "max_tokens": 3,
+            "drafter": drafter,
+            "out": tmp_path / str(callable(drafter)),
+        }
+        run_sweep(**settings)
+        with Path(inspect.getfile(__import__("my_drafters"))).open("a") as source:
+            source.write("# changed\n")
+        with pytest.raises(mtp.MtpError, match="another drafter, verifier or policy"):
+            run_sweep(**settings)

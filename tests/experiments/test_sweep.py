@@ -34,13 +34,21 @@ def test_the_default_run(command, tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_table_and_the_saved_config_reproduce_a_run(command, short, backend):
+def test_the_table_and_the_saved_config_reproduce_a_run(command, short, tiny_model, backend):
+    if backend == "mlx":  # whose CPU device is slow
+        (short["prompts"].parent / "c.yaml").write_text(f"model: {tiny_model()}\nderive_sibling: true")
     outcome = command(
-        "mtp-bench", "--block-size", "2,4", "--block-size", 3, *as_flags(short | {"backend": backend, "sample": 1})
+        "mtp-bench",
+        *["c.yaml"] * (backend == "mlx"),
+        "--block-size",
+        "2,4",
+        "--block-size",
+        3,
+        *as_flags(short | {"backend": backend, "sample": 1}),
     )
     rows = [line.split() for line in outcome.out.splitlines() if line.startswith(("bfloat16", "float16"))]
     assert [row[1:3] for row in rows] == [["1", "0"], ["2", "1"], ["3", "2"], ["4", "3"]] * 2
-    assert "trials: 100%" in outcome.err and "teaching model" in outcome.out
+    assert "trials: 100%" in outcome.err and ("teaching model" in outcome.out) == (backend == "cpu")
     first, again = read_trials(short["out"]), run_sweep(short["out"] / "config.yaml", out="again")
     assert first.token_ids.map(list).equals(again.token_ids.map(list))
     assert first.verify_s.isna().all() == (backend == "mlx")
@@ -127,7 +135,12 @@ def test_arms_are_interleaved_in_a_seeded_order(short, tmp_path):
 
 
 def test_any_setting_is_an_axis_and_pairs_with_its_own_baseline(short):
-    axes = {"temperature": [0, 0.9], "threads": [1, 2], "context_length": [18, 80], "drafter": ["head", "lookup"]}
+    axes = {
+        "temperature": [0, 0.9],
+        "prefill_chunk": [5, 64],
+        "context_length": [18, 80],
+        "drafter": ["head", "lookup"],
+    }
     trials = run_sweep(**short, dtype="bfloat16", **axes, repeats=2)
     summary = summarize(trials)
     assert len(summary) == 8 * 3 == summary.arm.nunique() and (summary.identical == 1).all()

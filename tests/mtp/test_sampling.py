@@ -195,3 +195,20 @@ def test_penalties_apply_to_greedy_decoding_row_by_row():
     model = mtp.load(backend="cpu")
     plain, fast = (mtp.generate(model, PROMPT, presence_penalty=100, max_tokens=40, block_size=size) for size in (1, 5))
     assert plain.token_ids == fast.token_ids and len(set(plain.token_ids)) == len(plain.token_ids) and fast.accepted
+
+
+def test_a_drafters_own_distribution_may_come_in_any_order_but_must_hold_its_draft():
+    distribution = mtp.Distribution([300, 200, 100], [0.5, 0.3, 0.2])
+    assert [distribution.probability(token) for token in (100, 300, 7)] == [0.2, 0.5, 0]
+    drafter = type("Wrong", (mtp.Drafter,), {"propose": lambda *_: [mtp.Draft(7, 1, distribution)]})
+    with pytest.raises(mtp.MtpError, match="its distribution lacks"):
+        mtp.generate(mtp.load(backend="cpu"), "a", drafter=drafter, temperature=1, verifier="rejection")
+
+
+def test_a_policy_can_drop_only_its_last_draft():
+    class Fickle(mtp.DepthPolicy):
+        def depth(self, confidences):
+            return 0 if len(confidences) == 3 else 3
+
+    result = mtp.generate(mtp.load(backend="cpu"), PROMPT, policy=Fickle, block_size=4, max_tokens=8)
+    assert len(result.round_drafts[0]) == 2

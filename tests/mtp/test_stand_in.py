@@ -72,7 +72,10 @@ def test_every_report_says_synthetic(command, stand_in):
         "mtp", "generate", "--model", stand_in, "--prompt", "a", "--max-tokens", 2, "--backend", "cpu", "--json"
     )
     assert generate.json["synthetic"] and "synthetic" in generate.err
-    assert "synthetic" in command("mtp-bench", "--model", stand_in, "--max-tokens", 2, "--backend", "cpu").out
+    assert (
+        "synthetic"
+        in command("mtp-bench", "--model", stand_in, "--max-tokens", 2, "--backend", "cpu", "--sample", 2).out
+    )
 
 
 @needs_mlx
@@ -122,7 +125,7 @@ def test_cheap_drafts_read_less_and_change_no_token(command, stand_in):
 
 def test_the_counters_agree_with_the_headers_and_the_clock(command, stand_in):
     flags = ("--model", stand_in, "--block-size", 1, "--max-tokens", 3, "--backend", "cpu", "--profile", "--json")
-    (arm,) = command("mtp-bench", *flags).json["arms"]
+    (arm,) = command("mtp-bench", *flags, "--sample", 4).json["arms"]
     rows = {row["phase"]: row for row in arm["profile"]}
     assert list(rows) == ["gdn", "attention", "experts", "lm_head", "drafting", "rollback", "python", "total"]
     state_bytes = 2 * 4 * 6 * 6 * 32 * 128  # read and written, float32, layers, heads, key size, value size

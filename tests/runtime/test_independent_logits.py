@@ -10,7 +10,6 @@ from mtp.model import Model
 from mtp_kernels.backends import make_ops
 from mtp_kernels.reference import ReferenceOps
 from mtp_kernels.weights import round_to
-from mtp_runtime.layers import Hidden
 from mtp_runtime.read.opening import open_checkpoint
 from weights import relative_error
 
@@ -83,7 +82,7 @@ class Watched:
         return getattr(self.ops, name)
 
     def add_norm(self, x, delta, gamma, eps):
-        result = Hidden(*self.ops.add_norm(x, delta, gamma, eps))
+        result = self.ops.add_norm(x, delta, gamma, eps)
         self.seen += [delta, *result]
         return result
 

@@ -15,7 +15,7 @@ import pandas as pd
 from mtp import MtpError
 from mtp.sampling import Sampling
 
-from ..arms import SAMPLING, Arm
+from ..arms import Arm
 from ..bench import Bench
 from ..config import SweepConfig
 from ..config_file import Plugins, load_config, take_plugins
@@ -79,10 +79,13 @@ class Study:
 
     def __post_init__(self) -> None:
         self.plan = Plan(self.config.model_copy(update={"repeats": 1, "record": None}), self.plugins)
-        self._pairs, self._siblings = _pairs(self.plan.entries, self.arm_numbers)
+        greedy = [entry._replace(arm=entry.arm._with(vars(Sampling())).simplified()) for entry in self.plan.entries]
+        if any(entry.arm != other.arm for entry, other in zip(greedy, self.plan.entries, strict=True)):
+            self.say("diverge decodes greedily, so it ignores the temperature and the penalties")
+        if not self.arm_numbers:  # of arms that are now equal, the first
+            greedy = list({entry.arm: entry for entry in reversed(greedy)}.values())[::-1]
+        self._pairs, self._siblings = _pairs(greedy, self.arm_numbers)
         for first, second in self._pairs:
-            if not all(Sampling(**{key: getattr(e.arm, key) for key in SAMPLING}).is_argmax for e in (first, second)):
-                raise MtpError("diverge studies greedy decoding; remove the temperature and the penalties")
             for key in ("original", "prompts", "context_length", "raw", "thinking"):
                 if getattr(first.arm, key) != getattr(second.arm, key):
                     what = "model" if key == "original" else key
