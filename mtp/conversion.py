@@ -56,6 +56,8 @@ def convert(
         raise MtpError(
             f"{checkpoint.path} is a GGUF file, which cannot be converted; start from the safetensors release"
         )
+    if checkpoint.head and not checkpoint.config.hybrid:  # mlx-lm and llama.cpp would refuse the result
+        raise MtpError(f"a {checkpoint.config.architecture} model cannot hold a head; give --head when you run it")
     if checkpoint.warnings:  # the output would pass a guess off as a fact
         raise MtpError(checkpoint.warnings[0])
     if checkpoint.declares_head and not checkpoint.head:

@@ -20,11 +20,12 @@ from .head import Head
 from .loop import PREFILL_CHUNK
 
 DEMO = Path(__file__).parent / "demo"
+_BUNDLED = {"demo": DEMO, "smollm2-135m": Path(__file__).parent / "heads" / "smollm2-135m"}
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
 
 
 def resolve(model: Source) -> Source:
-    return DEMO if model == "demo" else model
+    return _BUNDLED.get(model, model) if isinstance(model, str) else model
 
 
 def parse_dtype(name: str) -> str:
@@ -144,7 +145,7 @@ def load(
     """Loads a folder, a GGUF file, a Hugging Face id (`ID` or `ID@REVISION`), or `"demo"`.
 
     Args:
-        head: A drafter folder, sidecar file or hub id to use instead of the model's own head.
+        head: A drafter folder, sidecar file, hub id or `"smollm2-135m"`, to use instead of the model's own head.
         backend: `"cpu"` or `"mlx"`. The default is `mlx` on Apple silicon and `cpu` elsewhere.
         dtype: The type of activations and the KV cache. The default is the checkpoint's.
         threads: For `cpu`. The default is the physical cores that this process may use.

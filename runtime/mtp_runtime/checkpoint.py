@@ -46,6 +46,7 @@ class HeadWeights:
     raw_norms: frozenset[str] = frozenset()  # those that the file stores as gamma - 1; `tensors` holds gamma
     declared_norms: str | None = None  # "raw" or "shifted", if the format or the config says so
     wiring: Wiring = field(default_factory=Wiring)
+    target: dict[str, Any] = field(default_factory=dict)  # what `mtp train-head` recorded of the model it was made for
 
 
 @dataclass

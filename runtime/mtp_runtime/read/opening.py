@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from mtp_kernels.errors import MtpError
 
 from ..checkpoint import Checkpoint, HeadWeights
+from .fingerprint import refuse_other_target
 from .gguf_names import choose_gguf, gguf_models, head_file_for
 from .head_fit import judge_norms, parse_norms, parse_wiring, with_raw_norms
 from .safetensors_layout import open_folder, open_head
@@ -40,10 +41,10 @@ def locate(source: Source, purpose: "Purpose" = "model", sketch_in: Path | None 
 
 
 def _separate_head(path: Path, checkpoint: Checkpoint) -> HeadWeights:
-    if not checkpoint.config.hybrid:
-        raise MtpError(f"{path} cannot be the head of a {checkpoint.config.architecture} model; drop --head")
     if path.is_dir() or path.suffix.lower() != ".gguf":
         return open_head(path, checkpoint.config)
+    if not checkpoint.config.hybrid:
+        raise MtpError(f"{path} cannot be the head of a {checkpoint.config.architecture} model; use `mtp train-head`")
     from .gguf_layout import open_gguf_head
 
     return open_gguf_head(path, checkpoint.config)
@@ -71,6 +72,8 @@ def open_checkpoint(
     if head is not None:
         checkpoint.head = _separate_head(locate(head, "head", sketch_in and sketch_in / "head"), checkpoint)
     if checkpoint.head:
+        if checkpoint.head.target and not (sketch_in and path.is_relative_to(sketch_in)):
+            refuse_other_target(checkpoint.head.target, checkpoint, checkpoint.head.file.parent)
         if raw is None:
             raw, warning = judge_norms(checkpoint, checkpoint.head)
             checkpoint.warnings += [warning] if warning else []

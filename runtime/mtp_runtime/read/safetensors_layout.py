@@ -15,7 +15,7 @@ from ..config import ModelConfig, Settings, parse_config
 from ..files import read_json
 from ..schema import floats, head_schema, trunk_schema
 from ..tokenizer import folder_tokenizer
-from .head_fit import refuse_other_model
+from .head_fit import in_other_row_order, refuse_other_model
 from .safetensors_names import Shelf, is_head, is_vision
 
 INDEX = "model.safetensors.index.json"
@@ -73,18 +73,24 @@ def _head(shelf: Shelf, config: ModelConfig, settings: Settings, embedded: bool)
     prefix = "mtp." if shelf.has_head else ""
     if not any(name.startswith(f"{prefix}pre_fc_norm") or name == f"{prefix}fc.weight" for name in shelf.arrays):
         raise MtpError(f"{shelf.origin} holds no MTP head; give --head a drafter folder or a file with mtp.* tensors")
-    tensors = shelf.take(head_schema(config), prefix, of_head=True)
+    tensors = in_other_row_order(shelf.take(head_schema(config), prefix, of_head=True), config, to_gguf=True)
+    ours = Settings(settings.section("mtp_bench"), settings.origin)
+    if trained := "target" in ours.values:  # by `mtp train-head`
+        ours.choice("format_version", 1)
     declared = None
     if settings.values.get("mtplx_mtp_norm_encoding") == "delta" or _raw_trunk(shelf):
         declared = "raw"
-    elif settings.section("mtp_bench").get("head_norms") == "shifted" and "embed_tokens.weight" in shelf.arrays:
+    elif ours.values.get("head_norms") == "shifted" and ("embed_tokens.weight" in shelf.arrays or trained):
+        declared = "shifted"
+    if not config.hybrid:  # only Qwen3.5 stores norms minus 1
         declared = "shifted"
     contract = settings.section("mtplx_mtp_contract")
     wiring = Wiring(
         pre_norm=contract.get("base_hidden_variant", contract.get("hidden_variant")) == "pre_norm",
         hidden_first=contract.get("concat_order") == "hidden_embedding",
     )
-    return HeadWeights(tensors, shelf.places[f"{prefix}fc.weight"][0], embedded, declared_norms=declared, wiring=wiring)
+    file = shelf.places[f"{prefix}fc.weight"][0]
+    return HeadWeights(tensors, file, embedded, declared_norms=declared, wiring=wiring, target=ours.section("target"))
 
 
 def open_folder(folder: Path, with_head: bool) -> Checkpoint:
