@@ -222,6 +222,42 @@ def synth(
 
 
 @app.command()
+def train_head(
+    out: Annotated[Path, Option(help="The head's folder. The same command resumes a run that was stopped.")],
+    model: Annotated[str, Option(help=terminal.MODEL_HELP)] = "demo",
+    prompts: Annotated[Path | None, Option(help="JSON Lines, CSV or text. Default: the model writes its own.")] = None,
+    minutes: Annotated[float, Option(help="For generating data and training together.")] = 30,
+    data_share: Annotated[float, Option(help="The most of that time that generating may take.")] = 0.6,
+    steps: Annotated[int | None, Option(min=1, help="Train for this many steps, if the time allows.")] = None,
+    head: Annotated[str | None, Option(help="A head to start from. Default: the model's own, if any.")] = None,
+    fresh: Annotated[bool, Option("--fresh", help="Start a new head even if the model has one.")] = False,
+    drafts: Annotated[int, Option(min=1, max=15, help="The length of the chains to train and score.")] = 3,
+    learning_rate: Annotated[float | None, Option(help="Default: 0.003 for a new head, else 0.0003.")] = None,
+    max_tokens: Annotated[int, Option(min=4, max=8192, help="New tokens in an answer at most.")] = 192,
+    raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
+    thinking: Thinking = None,
+    batch: Annotated[int, Option(min=1, max=4096, help="Answers generated at once, memory allowing.")] = 192,
+    cache: Annotated[Path | None, Option(help="A folder for the data, to share it between runs.")] = None,
+    device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. Default: a GPU if there is one.")] = None,
+    dtype: Annotated[str | None, Option(help="The target's. Default: float32 on cpu, else bfloat16.")] = None,
+    threads: Threads = None,
+    seed: Annotated[int, Option(min=0, help="For prompts, answers, first weights and batches.")] = 0,
+    head_norms: HeadNorms = "auto",
+    json: Json = False,
+) -> None:
+    """Train an MTP head on the model's own answers, or fine-tune the one it has."""
+    flags = {name: value for name, value in locals().items() if name != "json"}
+    from .training.run import Settings, report_table
+    from .training.run import train_head as run_training
+
+    report = run_training(Settings(**flags), note)
+    if json:
+        return print_json(report)
+    print_table(report_table(report), right_from=1)
+    print(terminal.printable(f"wrote {out}; use it with --head {out}"))
+
+
+@app.command()
 def selfcheck(backend: Backend = None, threads: Threads = None, json: Json = False) -> None:
     """Check logits and rollback on this device against the float32 reference."""
     from .selfcheck import selfcheck as run_checks

@@ -9,14 +9,23 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
+from mtp.training.optimize import Optimizer, Progress
+
 from . import corpus, data
 from .continuations import Answerer, imitation_loss, repeated, unlikelihood_loss
 from .export import export
 from .head import Head, chained_loss
-from .optimize import train
 from .trunk import BATCH_ROWS, batch_at, new_trunk, next_token_loss
 
 Lesson = tuple[torch.Tensor, ...]
+
+
+def train(module: Any, loss_at: Callable[[int], torch.Tensor], *, minutes: float, rate: float, path: Path) -> None:
+    def report(at: Progress, done: float) -> None:
+        if at.steps % 10 == 0 or done == 1:
+            print(f"{path.stem}: step {at.steps}, {at.seconds / 60:.1f} min, loss {at.loss:.3f}", flush=True)
+
+    Optimizer(dict(module.named_parameters()), path).run(loss_at, seconds=60 * minutes, rate=rate, report=report)
 
 
 def discourage_loops(trunk: Any, rows: torch.Tensor, answerer: Answerer, path: Path) -> None:
@@ -52,7 +61,7 @@ def imitate_loop_free_answers(trunk: Any, rows: torch.Tensor, answerer: Answerer
     def loss(step: int) -> torch.Tensor:
         return next_token_loss(trunk, batch_at(rows, 200 + step, 4)) + imitation_loss(trunk, *batch(step, 10))
 
-    train(trunk, loss, minutes=6, rate=1e-3, path=work / "imitating.pt")
+    train(trunk, loss, minutes=6, rate=1e-3, path=work / "imitating.safetensors")
 
 
 def train_head(trunk: Any, answerer: Answerer, work: Path) -> Head:
@@ -62,7 +71,8 @@ def train_head(trunk: Any, answerer: Answerer, work: Path) -> Head:
 
     trunk.requires_grad_(False)
     batch, head = lessons(make, 10, work / "answers"), Head(trunk)
-    train(head, lambda step: chained_loss(head, trunk, *batch(step, 12)), minutes=6, rate=3e-3, path=work / "head.pt")
+    path = work / "head.safetensors"
+    train(head, lambda step: chained_loss(head, trunk, *batch(step, 12)), minutes=6, rate=3e-3, path=path)
     return head
 
 
@@ -83,10 +93,14 @@ def main() -> None:
 
     trunk = new_trunk()
     train(
-        trunk, lambda step: next_token_loss(trunk, batch_at(rows, step)), minutes=55, rate=3e-3, path=work / "trunk.pt"
+        trunk,
+        lambda step: next_token_loss(trunk, batch_at(rows, step)),
+        minutes=55,
+        rate=3e-3,
+        path=work / "trunk.safetensors",
     )
     answerer = Answerer(trunk, tokenizer, training)
-    discourage_loops(trunk, rows, answerer, work / "unlooped.pt")
+    discourage_loops(trunk, rows, answerer, work / "unlooped.safetensors")
     imitate_loop_free_answers(trunk, rows, answerer, work)
     export(trunk, train_head(trunk, answerer, work), tokenizer, work / "model")
 

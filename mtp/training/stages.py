@@ -1,0 +1,165 @@
+"""The two stages of a run. Each takes up its work where it was left."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mtp_kernels.errors import MtpError, MtpWarning
+from mtp_kernels.weights import round_to
+from mtp_runtime.checkpoint import Checkpoint
+
+from ..acceptance import Acceptance
+from .chains import TorchHead
+from .devices import refuse_oversized, sequences_that_fit
+from .evaluation import acceptance
+from .examples import Shelf
+from .export import write_head
+from .initial import existing_weights, fit_new_head, random_weights
+from .objective import Objective
+from .optimize import Optimizer, Progress
+from .requests import LEAST_PROMPTS, Requests
+from .teacher import Teacher
+from .torch_ops import TorchOps
+
+if TYPE_CHECKING:
+    from .run import Settings
+
+Say = Callable[[str], None]
+LEAST_TOKENS = 1000
+_NEW_RATE, _TUNING_RATE = 3e-3, 3e-4
+_SLOW_FLOPS, _TYPICAL_TOKENS = 2e10, 400
+_SAY_EVERY_S = 30
+_GLANCE = 12  # held-out examples that are scored along the way
+
+
+def _now_and_then(say: Say) -> Say:
+    said_at = time.monotonic()
+
+    def maybe(line: str) -> None:
+        nonlocal said_at
+        if time.monotonic() - said_at >= _SAY_EVERY_S:
+            said_at = time.monotonic()
+            say(line)
+
+    return maybe
+
+
+def _batch_size(checkpoint: Checkpoint, shelf: Shelf, seconds: float, most: int) -> int:
+    """What should finish in the time left, going by the last batch, or at first by a slow machine's speed."""
+    if not shelf.batches:
+        weights = sum(math.prod(weight.shape) for _, weight in checkpoint.weights())
+        return min(most, max(LEAST_PROMPTS, int(seconds * _SLOW_FLOPS / (2 * weights * _TYPICAL_TOKENS))))
+    count, took = shelf.batches[-1]
+    size = int(count * seconds / max(took, 1e-3))
+    return min(size, most) if size >= min(most, LEAST_PROMPTS) // 2 else 0
+
+
+def gather(
+    checkpoint: Checkpoint, ops: TorchOps, requests: Requests, folder: Path, settings: "Settings", say: Say
+) -> Shelf:
+    """Adds batches to the folder until its share of the time, or the prompts, run out."""
+    refuse_oversized(checkpoint, ops)
+    shelf, teacher, maybe = Shelf(folder), None, _now_and_then(say)
+    budget = 60 * settings.minutes * settings.data_share
+    while (left := budget - shelf.seconds) > 0:
+        batch = requests.take(len(shelf.examples), _batch_size(checkpoint, shelf, left, settings.batch))
+        if not batch:
+            break
+        longest = max(request.longest for request in batch) + settings.max_tokens
+        batch = batch[: sequences_that_fit(checkpoint, ops, longest)]
+        teacher = teacher or Teacher(checkpoint, ops, settings.max_tokens)
+        began = time.monotonic()
+
+        def tick(began: float = began) -> None:
+            maybe(f"generating: {(shelf.seconds + time.monotonic() - began) / 60:.1f} of {budget / 60:.1f} min")
+
+        examples = teacher.answer(batch, (settings.seed, len(shelf.examples)), left, tick)
+        took = time.monotonic() - began
+        if not shelf.batches and took >= left:  # kept, its cut answers would be the held-out ones of a longer run
+            raise MtpError(f"too little data: {len(batch)} answers take over {left:.2g} s; give more --minutes")
+        shelf.add(examples, took)
+        tokens = sum(len(example.tokens) for example in shelf.examples)
+        maybe(f"generating: {len(shelf.examples)} answers, {tokens} tokens, {shelf.seconds / 60:.1f} min")
+    return shelf
+
+
+def survival_text(survival: list[float]) -> str:
+    return " / ".join(f"{share:.1%}" for share in survival)
+
+
+def _figures(counts: Acceptance) -> dict[str, Any]:
+    return asdict(counts) | {"survival": counts.survival, "acceptance_length": counts.length}
+
+
+def _starting_head(checkpoint: Checkpoint, ops: TorchOps, seed: int) -> TorchHead:
+    config, start = checkpoint.config, checkpoint.head
+    weights = existing_weights(start, config) if start else random_weights(config, seed)
+    embedding = ops.matrix(checkpoint.tensors["embed_tokens"])
+    return TorchHead(
+        TorchOps(ops.simd),
+        replace(config, gguf_order=False),
+        {name: weight.to(ops.device).requires_grad_() for name, weight in weights.items()},
+        embedding,
+        embedding if config.tied else ops.matrix(checkpoint.tensors["lm_head"]),
+    )
+
+
+def learn(
+    checkpoint: Checkpoint, ops: TorchOps, shelf: Shelf, state: Path, settings: "Settings", say: Say
+) -> dict[str, Any]:
+    """Trains for the rest of the time, writes the head and returns its figures."""
+    training, held_out = shelf.split()
+    tokens, drafts = sum(len(example.tokens) for example in training), settings.drafts
+    if tokens < LEAST_TOKENS or not held_out:
+        raise MtpError(
+            f"too little data: {tokens} tokens to train on and {len(held_out)} held-out answers, where "
+            f"{LEAST_TOKENS} and 1 are the least; give more --minutes, --prompts or --max-tokens"
+        )
+    say(f"data: {len(training)} answers with {tokens} tokens, and {len(held_out)} held out")
+    head = _starting_head(checkpoint, ops, settings.seed)
+    before = acceptance(head, held_out, drafts) if checkpoint.head else None
+    optimizer = Optimizer(head.weights, state)
+    if optimizer.progress.steps:
+        say(f"resuming after step {optimizer.progress.steps}")
+    elif not checkpoint.head:
+        fit_new_head(head, training, settings.seed)
+
+    budget = 60 * settings.minutes - min(shelf.seconds, 60 * settings.minutes * settings.data_share)
+    maybe, fifths = _now_and_then(say), None
+
+    def report(progress: Progress, done: float) -> None:
+        nonlocal fifths
+        line = f"training: {done:.0%}, step {progress.steps}, {progress.seconds / 60:.1f} min, loss {progress.loss:.3f}"
+        if fifths is not None and fifths < int(5 * done) < 5:
+            say(f"{line}; held-out survival {survival_text(acceptance(head, held_out[:_GLANCE], drafts).survival)}")
+        else:
+            maybe(line)
+        fifths = int(5 * done)
+
+    objective = Objective(head, training, drafts, settings.seed)
+    rate = settings.learning_rate or (_TUNING_RATE if checkpoint.head else _NEW_RATE)
+    progress = optimizer.run(objective, seconds=budget, steps=settings.steps, rate=rate, report=report)
+
+    stored = {name: round_to(ops.read_floats(weight), checkpoint.dtype) for name, weight in head.weights.items()}
+    write_head(settings.out, stored, checkpoint, settings.model, drafts)
+    head.weights = {name: head.floats(values) for name, values in stored.items()}
+    after = acceptance(head, held_out, drafts)
+    if before and (after.length or 0) < (before.length or 0):
+        notice = "the new head accepts less than the one it started from; give it more data or a lower --learning-rate"
+        warnings.warn(notice, MtpWarning, stacklevel=2)
+    return {
+        "answers": len(training),
+        "tokens": tokens,
+        "data_s": shelf.seconds,
+        "steps": progress.steps,
+        "epochs": objective.tokens_seen(progress.steps) / tokens,
+        "train_s": progress.seconds,
+        "loss": progress.loss,
+        "held_out_answers": len(held_out),
+        "held_out_before": before and _figures(before),
+        "held_out": _figures(after),
+    }
