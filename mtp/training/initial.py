@@ -107,7 +107,7 @@ def fit_new_head(head: TorchHead, examples: Sequence[Example], seed: int) -> Non
         return head.inputs(head.floats(example.hidden[:-1]), example.tokens[1:]).cpu()
 
     enough = np.cumsum([len(e.tokens) for e in examples]).searchsorted(max(_SAMPLE_VALUES // width, 16 * width))
-    sample = examples[: enough + 1]
+    sample = examples[: int(enough) + 1]
     inputs = torch.cat([inputs_of(example) for example in sample])
     tokens = torch.from_numpy(np.concatenate([example.tokens[1:] for example in sample])).long()
     wanted = torch.from_numpy(np.concatenate([example.hidden[1:] for example in sample])).float()

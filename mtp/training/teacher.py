@@ -153,7 +153,9 @@ class Teacher:
         return [
             Example(
                 np.array(sequence.tokens, np.int32),
-                *(array[index, : len(sequence.tokens)] for array in (hidden, top_ids, top_logits)),
+                hidden[index, : len(sequence.tokens)],
+                top_ids[index, : len(sequence.tokens)],
+                top_logits[index, : len(sequence.tokens)],
                 answer_start=min(sequence.answer_start or shape[1], len(sequence.tokens)),
                 held_out=sequence.request.held_out,
             )

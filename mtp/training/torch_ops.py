@@ -107,7 +107,7 @@ class TorchOps(Ops):
             if len(part)
         ]
         ranked = torch.cat(results)[order.argsort()].unflatten(0, chosen.shape)
-        routed = (ranked * scores.softmax(-1)[..., None]).sum(1).to(x.dtype).view_as(x)
+        routed: Tensor = (ranked * scores.softmax(-1)[..., None]).sum(1).to(x.dtype).view_as(x)
         return routed + self.linear(x, weights.shared_gate).sigmoid() * self.mlp(x, weights.shared)
 
     def gated_delta(self, state: Any, *, qkv: Tensor, z: Tensor, a: Tensor, b: Tensor, speculative: bool) -> Tensor:
