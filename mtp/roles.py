@@ -55,9 +55,9 @@ def find(role: Role, choice: str | Callable[..., Any]) -> Callable[..., Any]:
         return found
     offer = entry_points(group=_GROUPS[role])[name]
     try:
-        found = offer.load()
+        offered: object = offer.load()
     except Exception as error:  # another package's import can fail in any way
         raise MtpError(f"cannot import the {role} {name} from {offer.value} ({error}); repair its package") from error
-    if not callable(found):
+    if not callable(offered):
         raise MtpError(f"the {role} {name} is {offer.value}, which is no class or function; repair its package")
-    return found
+    return offered
