@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=sweep.schema.json
-# Real text, real acceptance and a real speed-up: a pretrained model (a 270 MB download) with the shipped head.
+# Real text and real acceptance: a pretrained model (a 270 MB download) with the shipped head.
 format_version: 1
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct

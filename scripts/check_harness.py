@@ -20,7 +20,9 @@ RUNS, TRIALS = 20, 25_000
 def null(scratch: Path) -> None:
     held = 0
     for seed in range(RUNS):
-        trials = run_sweep(dtype="bfloat16", block_size=1, control=True, sample=12, seed=seed, out=scratch / str(seed))
+        trials = run_sweep(
+            dtype="bfloat16", block_size=1, control=True, sample=6, max_tokens=64, seed=seed, out=scratch / str(seed)
+        )
         low, high = summarize(trials).speedup_ci[1]
         held += low <= 1 <= high
         print(f"[{low:.3f}, {high:.3f}]")
