@@ -28,6 +28,12 @@ def wait_for_trials(folder, count, process):
         time.sleep(0.005)
 
 
+def heed_signals():
+    """Under nohup, or in the background, a process inherits an order to ignore them."""
+    for ending in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(ending, signal.SIG_DFL)
+
+
 def assert_whole(folder, count):
     trials = read_trials(folder)
     assert len(trials) == count and not trials.duplicated(KEY).any() and trials.excluded.isna().all()
@@ -38,7 +44,8 @@ def assert_whole(folder, count):
 def test_a_sweep_killed_at_random_moments_has_each_trial_once(command, tmp_path):
     chance, flags = random.Random(0), as_flags({"max_tokens": 24, "backend": "cpu", "threads": 1})
     for ending, trials in ((signal.SIGKILL, 3), (signal.SIGINT, 12), (signal.SIGKILL, 5), (signal.SIGHUP, 10)):
-        with subprocess.Popen([program("mtp-bench"), *flags], stderr=subprocess.PIPE, text=True) as process:
+        line = [program("mtp-bench"), *flags]
+        with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, preexec_fn=heed_signals) as process:
             wait_for_trials(tmp_path / "results", trials, process)
             time.sleep(chance.uniform(0, 0.05))
             process.send_signal(ending)
