@@ -28,14 +28,12 @@ _DEFAULT = Path("results")
 _FOR_EXCLUSIONS = [*KEY, "baseline", "status", "reason", "decode_tok_s", "host", "simd", "mtp_bench_version"]
 
 
-def _journal_rows(path: Path) -> list[dict[str, Any]]:
+def _journal_rows(path: Path) -> Iterator[dict[str, Any]]:
     """A line that was cut short, by a kill or a full disk, is a trial that has not happened."""
-    rows = []
     with contextlib.suppress(FileNotFoundError), path.open("rb") as lines:
         for line in lines:
             with contextlib.suppress(ValueError):
-                rows.append(json.loads(line))
-    return rows
+                yield json.loads(line)
 
 
 def _refuse_newer(path: Path, version: int, known: int) -> None:
@@ -45,7 +43,8 @@ def _refuse_newer(path: Path, version: int, known: int) -> None:
 
 def _table(trials: Path, journal: Path | None, without: Collection[str] = ()) -> Any:
     """Of a trial that was run again, only the last attempt."""
-    rows, parts = _journal_rows(journal) if journal else [], []  # first: a running sweep may be folding it in
+    rows = list(_journal_rows(journal)) if journal else []  # first: a running sweep may be folding it in
+    parts = []
     if trials.exists() or not rows:
         parts.append(pq.read_table(trials, columns=[n for n in pq.read_schema(trials).names if n not in without]))
         _refuse_newer(trials, max(parts[0]["format_version"].to_pylist(), default=0), FORMAT_VERSION)
@@ -84,7 +83,7 @@ class Folder:
 
     @property
     def has_trials(self) -> bool:
-        return (self.path / TRIALS).exists() or bool(_journal_rows(self.path / JOURNAL)[:1])
+        return (self.path / TRIALS).exists() or any(_journal_rows(self.path / JOURNAL))
 
     def _write_state(self, finished: bool) -> None:
         with replacing(self.path / STATE) as path:

@@ -100,11 +100,11 @@ class Sweep:
                 with contextlib.suppress(MtpError, OSError):  # the journal holds the same trials
                     folder.fold(finished=False) if folder.has_trials else folder.discard()
                 raise
+            folder.fold(finished=False)
             trials = results.read_trials(folder.path)
             if (trials.status == "failed").all():
                 folder.discard()
                 raise MtpError(f"every trial failed: {trials.reason.iloc[0]}")
-            folder.fold(finished=False)
             _save_plots(folder.path, trials)
             folder.fold(finished=True)
         return trials
