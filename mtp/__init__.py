@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from mtp_kernels.errors import MtpError, MtpWarning
 
 if TYPE_CHECKING:
-    from .generation import Result, generate, stream
+    from .api import generate, stream
+    from .generation import Result
     from .model import Model, load
     from .sampling import Distribution
     from .speculation import Context, DepthPolicy, Draft, Drafter, Round
@@ -28,7 +29,8 @@ __all__ = [
 ]
 _HOMES = {
     **dict.fromkeys(("Model", "load"), "model"),
-    **dict.fromkeys(("Result", "generate", "stream"), "generation"),
+    **dict.fromkeys(("generate", "stream"), "api"),
+    "Result": "generation",
     **dict.fromkeys(("Context", "DepthPolicy", "Draft", "Drafter", "Round"), "speculation"),
     "Distribution": "sampling",
 }

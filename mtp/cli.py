@@ -4,144 +4,25 @@ import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from mtp_kernels.errors import MtpError
-
-from . import terminal
-from .terminal import (
-    HELP,
-    Backend,
-    Dtype,
-    Head,
-    Json,
-    Profile,
-    Thinking,
-    Threads,
-    Version,
-    note,
-    print_json,
-    print_table,
-)
+from . import decoding_cli, terminal
+from .flags import ExpertCache, HeadNorms, HeadWiring, KvType, with_model_flags
+from .terminal import Backend, Dtype, Head, Json, Thinking, Threads, Version, note, print_json, print_table
 
 app = terminal.new_app()
-HeadNorms = Annotated[str, Option(help=terminal.HEAD_NORMS_HELP)]
-HeadWiring = Annotated[str, Option(help=terminal.HEAD_WIRING_HELP)]
 
 
 @app.callback()
 def root(version: Version = False) -> None:
-    """Run, inspect and convert models with a multi-token prediction (MTP) head."""
+    """Run, serve, inspect and convert models with a multi-token prediction (MTP) head."""
 
 
-@app.command()
-def generate(
-    model: Annotated[str, Option(help=terminal.MODEL_HELP)] = "demo",
-    head: Head = None,
-    prompt: Annotated[str | None, Option(help="Text for the chat template; - reads standard input.")] = None,
-    prompt_ids: Annotated[str | None, Option(help="Token ids instead of text, such as 1,2,3.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
-    thinking: Thinking = None,
-    max_tokens: Annotated[int, Option(min=1, help="New tokens at most.")] = 256,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past stop tokens.")] = False,
-    block_size: Annotated[
-        str | None, Option(help="Rows verified per round (drafts + 1), or auto. Default: 3 with a drafter, else 1.")
-    ] = None,
-    temperature: Annotated[float, Option(help=HELP["temperature"])] = 0,
-    top_k: Annotated[int, Option(help=HELP["top_k"])] = 0,
-    top_p: Annotated[float, Option(help=HELP["top_p"])] = 1,
-    min_p: Annotated[float, Option(help=HELP["min_p"])] = 0,
-    repetition_penalty: Annotated[float, Option(help=HELP["repetition_penalty"])] = 1,
-    presence_penalty: Annotated[float, Option(help=HELP["presence_penalty"])] = 0,
-    seed: Annotated[int | None, Option(help="For sampling. Default: a new one, which is printed.")] = None,
-    drafter: Annotated[str | None, Option(help=HELP["drafter"])] = None,
-    draft_model: Annotated[str | None, Option(help=HELP["draft_model"])] = None,
-    verifier: Annotated[str, Option(help=HELP["verifier"])] = "coupled",
-    policy: Annotated[str | None, Option(help=HELP["policy"])] = None,
-    min_confidence: Annotated[float, Option(help=HELP["min_confidence"])] = 0,
-    backend: Backend = None,
-    dtype: Dtype = None,
-    threads: Threads = None,
-    prefill_chunk: Annotated[int, Option(min=1, help="Prompt tokens per pass.")] = 512,
-    quantize_activations: Annotated[bool, Option(help=terminal.QUANTIZE_HELP)] = True,
-    cheap_drafts: Annotated[bool, Option(help=terminal.CHEAP_DRAFTS_HELP)] = True,
-    head_norms: HeadNorms = "auto",
-    head_wiring: HeadWiring = "auto",
-    profile: Profile = False,
-    json: Json = False,
-) -> None:
-    """Stream the model's answer to one prompt."""
-    from mtp_kernels.bandwidth import read_bandwidth
-
-    from . import roles
-    from .generation import Generation
-    from .model import load
-    from .profile import profile_rows, profile_table, require_counters
-    from .sampling import Sampling
-
-    if (prompt is None) == (prompt_ids is None):
-        raise MtpError("give one prompt: either --prompt TEXT or --prompt-ids 1,2,3")
-    size = None if block_size is None else terminal.block_size(block_size)
-    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty)
-    choices: dict[roles.Role, str | None] = {"drafter": drafter, "verifier": verifier, "policy": policy}
-    names: dict[str, Any] = {role: roles.known_name(role, name) for role, name in choices.items() if name}
-    given = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
-    request = terminal.whole_numbers(prompt_ids or "", "--prompt-ids") if given is None else given
-    loaded = load(
-        model,
-        head=head,
-        backend=backend,
-        dtype=dtype,
-        threads=threads,
-        quantize_activations=quantize_activations,
-        cheap_drafts=cheap_drafts,
-        head_norms=head_norms,
-        head_wiring=head_wiring,
-    )
-    alike: dict[str, Any] = {"backend": backend, "dtype": loaded.dtype, "threads": threads}
-    generation = Generation(
-        loaded,
-        request,
-        block_size=size,
-        **asdict(sampling),
-        **names,
-        seed=seed,
-        draft_model=load(draft_model, quantize_activations=quantize_activations, **alike) if draft_model else None,
-        min_confidence=min_confidence,
-        max_tokens=max_tokens,
-        raw=raw,
-        thinking=thinking,
-        ignore_eos=ignore_eos,
-        prefill_chunk=prefill_chunk,
-    )
-    if profile:
-        require_counters(loaded._target.ops)
-    if json:
-        result = generation.run()
-    else:
-        for piece in generation.pieces() if loaded._checkpoint.tokenizer else (f"{t} " for t in generation.tokens()):
-            print(terminal.printable(piece), end="", flush=True)
-        print(flush=True)
-        result = generation.result()
-        speed = f" at {result.decode_tok_s:.1f} tok/s" if result.decode_tok_s else ""
-        drafts = f", {result.accepted} of {result.drafted} accepted" if result.drafted else ""
-        most = f"{'up to ' * (result.policy != 'fixed' or min_confidence > 0)}{result.block_size - 1}"
-        block = f"block {size or result.block_size} (drafts: {most}{drafts})"
-        block += "" if result.seed is None else f"; seed {result.seed}"
-        note(f"{len(result.token_ids)} tokens{speed}; {block}; {result.dtype} on {result.backend} ({result.simd})")
-    report = asdict(result)
-    if profile:
-        bandwidth = read_bandwidth(threads)
-        report["bandwidth_gb_s"] = bandwidth / 1e9
-        report["profile"] = profile_rows(generation.costs, len(result.token_ids) - 1, bandwidth)
-    if json:
-        print_json(report)
-    elif profile:
-        print_table(profile_table(report["profile"], bandwidth), right_from=1, file=sys.stderr)
-    generation.warn_if_implausible()
+for decoding_command in (decoding_cli.generate, decoding_cli.chat, decoding_cli.serve):
+    app.command()(with_model_flags(decoding_command))
 
 
 @app.command()
@@ -152,6 +33,8 @@ def inspect(
     probe: Annotated[bool, Option("--probe", help="Decode a little, and score each way to wire the head.")] = False,
     backend: Backend = None,
     dtype: Dtype = None,
+    kv_type: KvType = "auto",
+    expert_cache: ExpertCache = None,
     head_norms: HeadNorms = "auto",
     head_wiring: HeadWiring = "auto",
     json: Json = False,
@@ -167,9 +50,12 @@ def inspect(
     with tempfile.TemporaryDirectory() as scratch:
         sketch_in = None if probe else Path(scratch)
         checkpoint = open_checkpoint(resolve(model), head and resolve(head), head_norms, head_wiring, sketch_in)
-        report = describe(checkpoint, choose_backend(backend), parse_dtype(dtype or checkpoint.dtype), context)
+        chosen = (choose_backend(backend), parse_dtype(dtype or checkpoint.dtype))
+        report = describe(checkpoint, *chosen, context, kv_type, expert_cache)
     if probe:
-        report["probe"] = run_probe(instantiate(checkpoint, backend, dtype, None))
+        report["probe"] = run_probe(
+            instantiate(checkpoint, backend, dtype, None, kv_type=kv_type, expert_cache=expert_cache)
+        )
     if json:
         return print_json(report)
     print_table([*report_lines(report), *(("warning", warning) for warning in report["warnings"])])

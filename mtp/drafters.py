@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from mtp_kernels.ops import Array, Ops
 from mtp_runtime.layers import Hidden
+from mtp_runtime.state import State
 
 from .loop import PREFILL_CHUNK, OnDevice
 from .model import Model
@@ -21,6 +22,8 @@ class HeadDrafter(Drafter):
     Rows wait until a draft is wanted, so that a round without drafts pays nothing for the head.
     """
 
+    _skips_prefix = True
+
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         assert model._head
@@ -34,6 +37,15 @@ class HeadDrafter(Drafter):
         if context._prefilling or len(context.tokens) - self.state.length > PREFILL_CHUNK:
             self.catch_up(context)
             self._head.ops.settle(self.state.layers)
+
+    def _saved(self, context: Context) -> State:
+        self.catch_up(context)
+        self._head.ops.finish((), self.state.layers)
+        return self.state.copy()
+
+    def _restore(self, saved: State | None) -> None:
+        assert saved
+        self.state = saved.copy()
 
     def catch_up(self, context: Context) -> None:
         ops, waiting = self._head.ops, self._waiting
@@ -63,6 +75,7 @@ class HeadDrafter(Drafter):
 class LookupDrafter(Drafter):
     """Finds the longest earlier match of the text's end, and copies what followed it."""
 
+    _skips_prefix = True
     shortest = 2  # tokens that must match
     _TRIED, _LONGEST = 16, 32  # recent places, and tokens of each, that are compared
 
@@ -109,6 +122,8 @@ class HeadAndLookupDrafter(HeadDrafter):
 class ModelDrafter(Drafter):
     """A separate model with the same tokens."""
 
+    _skips_prefix = True
+
     def __init__(self, model: Model, small: Model) -> None:
         super().__init__(model)
         self._small = small._target
@@ -125,6 +140,14 @@ class ModelDrafter(Drafter):
         if context._prefilling:
             self._catch_up(context)
             self._small.ops.settle(self._state.layers)
+
+    def _saved(self, context: Context) -> State:
+        self._small.ops.finish((), self._state.layers)
+        return self._state.copy()
+
+    def _restore(self, saved: State | None) -> None:
+        assert saved
+        self._state = saved.copy()
 
     def propose(self, context: Context, count: int) -> Iterator[Draft]:
         self._catch_up(context)

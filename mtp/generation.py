@@ -2,25 +2,32 @@
 
 import time
 import warnings
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
 
 from mtp_kernels.errors import MtpWarning
+from mtp_kernels.kv_types import KvTypes
 from mtp_kernels.ops import Cost
 from mtp_runtime.footprint import peak_resident_bytes
+from mtp_runtime.streaming.experts import Traffic
 
 from . import verifiers
 from .acceptance import Acceptance
 from .drafters import HeadDrafter
-from .judges import ArgmaxJudge, Judge, SamplingJudge
-from .loop import Decoding
+from .judges import ArgmaxJudge, Judge, LogprobJudge, Logprobs, SamplingJudge
+from .loop import Decoding, advance
 from .model import Model, non_finite_error
 from .policies import Auto, Cutoff
+from .prefixes import Prefixes
 from .profile import phase_costs
 from .request import Options, Prompt, checked_request, needs_head, tokenizer_of
 from .sampling import Sampler, SharedNoise, Stream
 from .speculation import DepthPolicy, Drafter, NonFiniteLogits, Round
+
+_MOST_LEARNT = 32  # `auto` policies; a server's clients can ask for any number of settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,16 +52,27 @@ class Result:
     simd: str
     dtype: str
     synthetic: bool  # the model is a stand-in, from `mtp synth`
+    kv_type: str = "auto"  # as it was asked for
+    kv_type_used: str = ""  # K/V
+    # With streamed experts. All but the last are of decoding, and a batch's sequences share them.
+    expert_slots: int | None = None
+    expert_hits: int | None = None
+    expert_misses: int | None = None
+    expert_hit_rate: float | None = None
+    expert_bytes: int | None = None
+    expert_wait_s: float | None = None
+    prefill_expert_bytes: int | None = None
 
 
 class Generation:
-    """One checked request. Iterate `tokens()` or `pieces()` once, then take `result()`.
+    """One checked request. Iterate `tokens()` or `pieces()` once, then take `result()`. To decode it beside
+    others, iterate `prefill()`, then call `decode_round` until it is `done`.
 
     Before that, a study may put its own `drafter`, `policy` or `judge` in place, or set `synchronised`.
     """
 
     def __init__(self, model: Model, prompt: Prompt, **options: Unpack[Options]) -> None:
-        self._model = model
+        self.model = model
         self.request = request = checked_request(model, prompt, options)
         chance = SharedNoise if request.verifier is verifiers.coupled else Stream
         self._sampler = Sampler(request.sampling, chance(request.seed or 0), model._target.config.vocabulary)
@@ -71,6 +89,10 @@ class Generation:
         self._prefill_s = self._decode_s = 0.0
         self.rounds: list[Round] = []
         self.costs: dict[str, Cost] = {}  # of decoding, by phase, where the back end counts them
+        self.cached = 0  # tokens of the prompt that a snapshot had already consumed
+        self.logprobs: list[Logprobs] = []
+        self._decoding: Decoding | None = None
+        self._prefill_traffic = self._traffic = Traffic()
 
     def _policy(self) -> DepthPolicy:
         request = self.request
@@ -85,39 +107,105 @@ class Generation:
                 request.verifier,
                 request.min_confidence,
             )
-            policy = self._model._learnt.setdefault(key, policy)
+            learnt = self.model._learnt
+            policy = learnt[key] = learnt.pop(key, policy)
+            if len(learnt) > _MOST_LEARNT:
+                del learnt[next(iter(learnt))]
         return Cutoff(policy, request.min_confidence) if request.min_confidence else policy
+
+    def record_logprobs(self, top: int) -> None:
+        self.judge = LogprobJudge(self.judge, top, self.logprobs)
+
+    def _explained(self, error: NonFiniteLogits) -> Exception:
+        if str(error) == "head" and not needs_head(self.request.drafter):
+            return non_finite_error(self.request.draft_model or self.model, "drafter")
+        return non_finite_error(self.model, str(error))
+
+    def prefill(self, prefixes: Prefixes | None = None, borders: Collection[int] = ()) -> Iterator[int]:
+        """Yields how much of the prompt is consumed, after each chunk. The clock stops while the caller holds that.
+
+        With `prefixes`, it starts from the longest snapshot, and leaves one for each prefix whose length is a border.
+        """
+        target, prompt, began = self.model._target, self.request.prompt_ids, time.perf_counter()
+        self._decoding = decoding = Decoding(
+            target, self.drafter, self.policy, self._sampler, self.judge, self.synchronised
+        )
+        if prefixes:
+            if snapshot := prefixes.longest(prompt):
+                decoding.restore(snapshot, prompt)
+                self.cached = decoding.state.length
+            for border in borders:
+                prefixes.touch(prompt[:border])
+        ends, chunk = [self.cached], self.request.prefill_chunk
+        # A snapshot has consumed all of its tokens but the last.
+        for stop in sorted({len(prompt), *(border - 1 for border in borders if prefixes and border - 1 > self.cached)}):
+            ends += [*range(ends[-1] + chunk, stop, chunk), stop]
+        before = target.traffic()
+        try:
+            for end in decoding.prefill(prompt, ends[1:]):
+                if end == len(prompt):
+                    self.token_ids = decoding.tokens[-1:]
+                    decoding.allow(self.request.limit - 1, self.request.stops)
+                elif prefixes and end + 1 in borders:
+                    prefixes.keep(decoding)
+                if before and (after := target.traffic()):
+                    self._prefill_traffic += after - before
+                self._prefill_s += time.perf_counter() - began
+                yield end
+                began, before = time.perf_counter(), target.traffic()
+        except NonFiniteLogits as error:
+            raise self._explained(error) from None
+
+    @property
+    def done(self) -> bool:
+        return bool(self.token_ids) and (self._decoding is None or self._decoding.done)
+
+    def raise_failure(self) -> None:
+        if self._decoding and self._decoding.failure:
+            raise self._explained(self._decoding.failure)
+
+    def keep(self, prefixes: Prefixes) -> None:
+        """The prompt and the answer so far, for a prompt that continues them."""
+        assert self._decoding
+        prefixes.keep(self._decoding)
+
+    def release(self) -> None:
+        """Frees the state. The result stays."""
+        self._decoding = self.drafter = None
+
+    def _prepare(self) -> None:
+        """Part of loading, so it is on neither clock."""
+        request = self.request
+        if self.model._head and needs_head(request.drafter) and request.block_size > 1 and request.limit > 2:
+            self.model._head.prepare()
+
+    @contextmanager
+    def profiled(self) -> Iterator[None]:
+        """Around all of its rounds, to fill `costs`."""
+        target = self.model._target
+        if not self.done:
+            self._prepare()
+        before = target.ops.costs()
+        yield
+        rollback_s = sum(finished.rollback_s or 0 for finished in self.rounds)
+        wait_s = self._traffic.wait_s if target.storage.stream else None
+        self.costs = phase_costs(before, target.ops.costs(), rollback_s, self._decode_s, wait_s)
 
     def tokens(self) -> Iterator[int]:
         """The clock stops while the caller holds a token."""
-        target, head, request = self._model._target, self._model._head, self.request
-        try:
-            with target.ops.running():
-                began = time.perf_counter()
-                decoding = Decoding(target, self.drafter, self.policy, self._sampler, self.judge, self.synchronised)
-                self.token_ids = [decoding.prefill(request.prompt_ids, request.prefill_chunk)]
-                self._prefill_s = time.perf_counter() - began
-                yield self.token_ids[0]
-                if head and needs_head(request.drafter) and request.block_size > 1 and request.limit > 2:
-                    head.prepare()  # part of loading, so it is on neither clock
-                before = target.ops.costs()
-                began = time.perf_counter()
-                for finished in decoding.rounds(self.token_ids[0], request.limit - 1, request.stops):
-                    self._decode_s += time.perf_counter() - began
-                    self.rounds.append(finished)
-                    self.token_ids += finished.tokens
-                    yield from finished.tokens
-                    began = time.perf_counter()
-                rollback_s = sum(finished.rollback_s or 0 for finished in self.rounds)
-                self.costs = phase_costs(before, target.ops.costs(), rollback_s, self._decode_s)
-        except NonFiniteLogits as error:
-            if str(error) == "head" and not needs_head(request.drafter):
-                raise non_finite_error(request.draft_model or self._model, "drafter") from None
-            raise non_finite_error(self._model, str(error)) from None
+        with self.model._target.ops.running():
+            if not self.token_ids:
+                deque(self.prefill(), 0)
+            yield self.token_ids[0]
+            with self.profiled():
+                while not self.done:
+                    decode_round([self])
+                    self.raise_failure()
+                    yield from self.rounds[-1].tokens
 
     def pieces(self) -> Iterator[str]:
         shown = (token for token in self.tokens() if token not in self.request.stops)
-        return tokenizer_of(self._model._checkpoint).pieces(shown)
+        return tokenizer_of(self.model._checkpoint).pieces(shown)
 
     def run(self) -> Result:
         for _ in self.tokens():
@@ -129,13 +217,20 @@ class Generation:
         return Acceptance.count(((len(r.drafts), r.accepted) for r in self.rounds), self.request.block_size - 1)
 
     def warn_if_implausible(self) -> None:
-        greedy_head = type(self.drafter) is HeadDrafter and self.request.sampling.is_argmax
+        greedy_head = self.request.drafter is HeadDrafter and self.request.sampling.is_argmax
         if greedy_head and (message := self.acceptance.warning):
             warnings.warn(message, MtpWarning, stacklevel=3)
 
     def result(self) -> Result:
-        model, tokens = self._model, self.token_ids
+        model, tokens = self.model, self.token_ids
         tokenizer, stopped = model._checkpoint.tokenizer, tokens[-1] in self.request.stops
+        kv_types, stream = model._target.storage
+        streaming: dict[str, Any] = {}
+        if stream:
+            streaming = {f"expert_{name}": count for name, count in vars(self._traffic).items()}
+            wanted = self._traffic.hits + self._traffic.misses
+            streaming |= {"expert_slots": stream.slots, "prefill_expert_bytes": self._prefill_traffic.bytes}
+            streaming |= {"expert_hit_rate": self._traffic.hits / wanted if wanted else None}
         return Result(
             text=tokenizer.decode(tokens[:-1] if stopped else tokens) if tokenizer else None,
             prompt_ids=self.request.prompt_ids,
@@ -157,29 +252,25 @@ class Generation:
             simd=model.simd,
             dtype=model.dtype,
             synthetic=model._checkpoint.synthetic,
+            kv_type=model._kv_type,
+            kv_type_used=str(kv_types or KvTypes(model.dtype, model.dtype)),
+            **streaming,
         )
 
 
-def generate(model: Model, prompt: Prompt, **options: Unpack[Options]) -> Result:
-    """Decodes from text, chat messages or token ids; greedily, unless `temperature` is set.
-
-    Length and prompt: `max_tokens`, `ignore_eos`, `raw`, `thinking`, `prefill_chunk`.
-    Sampling: `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`, `presence_penalty`, `seed`.
-    Speculation: `block_size`, `drafter`, `draft_model`, `verifier`, `policy`, `min_confidence`.
-    """
-    generation = Generation(model, prompt, **options)
-    result = generation.run()
-    generation.warn_if_implausible()
-    return result
-
-
-def stream(model: Model, prompt: Prompt, **options: Unpack[Options]) -> Iterator[str]:
-    """As `generate`, but yields the text in pieces as it is decoded."""
-    generation = Generation(model, prompt, **options)
-    pieces = generation.pieces()  # bad input raises here, not at the first piece
-
-    def then_warn() -> Iterator[str]:
-        yield from pieces
-        generation.warn_if_implausible()
-
-    return then_warn()
+def decode_round(batch: Sequence[Generation]) -> float:
+    """One pass for generations of one model that are past their prefill and not done. Returns the time that it took."""
+    for generation in batch:
+        generation._prepare()
+    target = batch[0].model._target
+    before, began = target.traffic(), time.perf_counter()
+    rounds = advance([generation._decoding for generation in batch if generation._decoding])
+    seconds, after = time.perf_counter() - began, target.traffic()
+    for generation, finished in zip(batch, rounds, strict=True):
+        if finished:
+            generation._decode_s += seconds
+            generation.rounds.append(finished)
+            generation.token_ids += finished.tokens
+        if before and after:
+            generation._traffic += after - before
+    return seconds

@@ -5,8 +5,9 @@ import numpy as np
 from mtp_kernels.ops import Array, Ids, Shortlist
 from mtp_kernels.weights import Floats
 from mtp_runtime.checkpoint import HeadWeights
-from mtp_runtime.layers import Decoder, Hidden, State
+from mtp_runtime.layers import Decoder, Hidden
 from mtp_runtime.schema import floats
+from mtp_runtime.state import State
 from mtp_runtime.target import Target
 
 _LARGE_VOCABULARY = 2**14  # below it, lm_head is too little of a draft to be worth approximating
@@ -19,13 +20,16 @@ class Head:
         self.ops = ops = target.ops
         tensors = weights.tensors
         self._wiring = weights.wiring
+        self._embed = target.embed
         self._eps = target.config.eps
         self._embedding = ops.matrix(tensors["embed_tokens"]) if "embed_tokens" in tensors else target.embedding
         self._lm_head = ops.matrix(tensors["lm_head"]) if "lm_head" in tensors else target.lm_head
         self._embedding_norm = ops.gamma(floats(tensors, "pre_fc_norm_embedding"))
         self._hidden_norm = ops.gamma(floats(tensors, "pre_fc_norm_hidden"))
         self._fc = ops.matrix(tensors["fc"])
-        self._decoder = Decoder(ops, target.config, tensors, recurrent=(False,), phase="drafting")
+        self._decoder = Decoder(
+            ops, target.config, tensors, recurrent=(False,), storage=target.storage, phase="drafting"
+        )
         self._vocabulary = target.config.vocabulary
         self._wants_cheap = cheap and ops.dtype != "float32" and self._vocabulary >= _LARGE_VOCABULARY
         self._shortlist: Shortlist | None = None
@@ -47,7 +51,7 @@ class Head:
         ops = self.ops
         ops.enter("drafting")
         halves = [
-            ops.rms_norm(ops.embed(self._embedding, following), self._embedding_norm, self._eps),
+            ops.rms_norm(self._embed(self._embedding, following), self._embedding_norm, self._eps),
             ops.rms_norm(hidden.residual if self._wiring.pre_norm else hidden.normed, self._hidden_norm, self._eps),
         ]
         joined = ops.join(halves[::-1] if self._wiring.hidden_first else halves, axis=1)

@@ -8,7 +8,7 @@ from mtp_runtime import footprint
 from mtp_runtime.checkpoint import DROPPED_HEAD_NOTICE, Checkpoint
 from mtp_runtime.read.head_fit import norms_text
 
-from .model import notices
+from .model import notices, savings
 
 # The first marker that a tensor's name holds gives its group.
 _GROUPS = {
@@ -41,9 +41,8 @@ def _warnings(checkpoint: Checkpoint, backend: str, dtype: str, needed: int, con
     if checkpoint.declares_head and not checkpoint.head:
         found.append(DROPPED_HEAD_NOTICE)
     if needed > (limit := footprint.memory_limit()):
-        found.append(
-            f"it needs {footprint.size_text(needed)} of memory, and this machine has {footprint.size_text(limit)}"
-        )
+        sizes = f"it needs {footprint.size_text(needed)} of memory, and this machine has {footprint.size_text(limit)}"
+        found.append("; ".join(filter(None, [sizes, footprint.streaming_advice(checkpoint, backend, dtype, limit)])))
     if context > checkpoint.config.context:
         found.append(f"a context of {context} is beyond the model's {checkpoint.config.context}")
     try:
@@ -56,10 +55,18 @@ def _warnings(checkpoint: Checkpoint, backend: str, dtype: str, needed: int, con
     return found
 
 
-def describe(checkpoint: Checkpoint, backend: str, dtype: str, context: int) -> dict[str, Any]:
+def describe(
+    checkpoint: Checkpoint,
+    backend: str,
+    dtype: str,
+    context: int,
+    kv_type: str = "auto",
+    expert_cache: str | None = None,
+) -> dict[str, Any]:
     config, head = checkpoint.config, checkpoint.head
-    weights = footprint.weight_bytes(checkpoint, backend, dtype)
-    needed = weights + footprint.state_bytes(checkpoint, dtype, context)
+    kv_types, slots = savings(checkpoint, backend, dtype, kv_type, expert_cache)
+    weights = footprint.weight_bytes(checkpoint, backend, dtype, slots)
+    needed = weights + footprint.state_bytes(checkpoint, dtype, context, kv_types)
     return {
         "architecture": config.architecture,
         "format": checkpoint.format,
@@ -81,6 +88,8 @@ def describe(checkpoint: Checkpoint, backend: str, dtype: str, context: int) -> 
         "bytes_per_token": footprint.bytes_per_token(checkpoint),
         "backend": backend,
         "context": context,
+        "kv_type_used": str(kv_types),
+        "expert_slots": slots,
         "weight_bytes": weights,
         "memory_bytes": needed,
         "warnings": _warnings(checkpoint, backend, dtype, needed, context),

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from mtp_kernels.ops import Array
 from mtp_runtime.layers import Hidden
 from mtp_runtime.target import Target
 
-from .sampling import Distribution, Sampler
+from .sampling import Distribution, Sampler, softmax_weights
 from .speculation import Draft, NonFiniteLogits, Verifier
 
 
@@ -22,9 +22,32 @@ class Verdict(NamedTuple):
     choices: Array | None = None  # the target's tokens, if they are on the device and final
 
 
+class Scores(NamedTuple):
+    """What `lm_head` gave for some rows. Only what the pass's judges read is there."""
+
+    choices: Array  # each row's best token, on the device; -1 where a logit is not finite
+    logits: Any  # on the host
+
+    def rows(self, rows: slice) -> "Scores":
+        return Scores(*(None if each is None else each[rows] for each in self))
+
+
 class Judge(Protocol):
-    def __call__(self, hidden: Hidden, block: Array, drafts: Sequence[Draft]) -> Verdict:
-        """`block` is the last token and the drafts; `hidden` has a row for each."""
+    reads_choices: bool
+    reads_logits: bool
+
+    def __call__(self, scores: Scores, block: Array, drafts: Sequence[Draft]) -> Verdict:
+        """`block` is the last token and the drafts; `scores` has a row for each."""
+
+
+def score(target: Target, hidden: Hidden, judges: Sequence[Judge]) -> Scores:
+    """One read of `lm_head` for all of them."""
+    if not any(judge.reads_logits for judge in judges):
+        return Scores(target.greedy(hidden), None)
+    logits = target.logits(hidden)
+    if not any(judge.reads_choices for judge in judges):
+        return Scores(None, logits)
+    return Scores(target.ops.tokens(np.where(np.isfinite(logits).all(-1), logits.argmax(-1), -1).tolist()), logits)
 
 
 def matching(drafts: Sequence[int], choices: Sequence[int]) -> list[int]:
@@ -34,11 +57,13 @@ def matching(drafts: Sequence[int], choices: Sequence[int]) -> list[int]:
 
 
 class ArgmaxJudge:
+    reads_choices, reads_logits = True, False
+
     def __init__(self, target: Target) -> None:
         self._target = target
 
-    def __call__(self, hidden: Hidden, block: Array, drafts: Sequence[Draft]) -> Verdict:
-        ops, choices = self._target.ops, self._target.greedy(hidden)
+    def __call__(self, scores: Scores, block: Array, drafts: Sequence[Draft]) -> Verdict:
+        ops, choices = self._target.ops, scores.choices
         outcome = ops.join([block[1:], choices]) if drafts else choices  # so that one host read has both
         ops.start(outcome)
 
@@ -51,13 +76,15 @@ class ArgmaxJudge:
 
 
 class SamplingJudge:
+    reads_choices, reads_logits = False, True
+
     def __init__(self, target: Target, sampler: Sampler, verify: Verifier) -> None:
         self._target = target
         self._sampler = sampler
         self._verify = verify
 
-    def __call__(self, hidden: Hidden, block: Array, drafts: Sequence[Draft]) -> Verdict:
-        logits, drafted = self._target.logits(hidden), self._target.ops.read_tokens(block)[1:]
+    def __call__(self, scores: Scores, block: Array, drafts: Sequence[Draft]) -> Verdict:
+        logits, drafted = scores.logits, self._target.ops.read_tokens(block)[1:]
 
         @functools.cache
         def target(row: int) -> Distribution:
@@ -73,6 +100,40 @@ class SamplingJudge:
             tokens = [int(token) for token in self._verify(whole, target, self._sampler.random)]
             if not tokens or tokens[:-1] != drafted[: len(tokens) - 1] or not 0 <= tokens[-1] < logits.shape[1]:
                 raise MtpError(f"the verifier returned {tokens}; it must return the accepted drafts and one more token")
+            return drafted, tokens
+
+        return Verdict(read)
+
+
+class Logprobs(NamedTuple):
+    """Of the model's own distribution, before any sampling setting."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class LogprobJudge:
+    """Another judge, noting the log probability of each token that it emits, and of the best few."""
+
+    reads_logits = True
+
+    def __init__(self, judge: Judge, top: int, notes: list[Logprobs]) -> None:
+        self.reads_choices = judge.reads_choices
+        self._judge, self._top, self._notes = judge, top, notes
+
+    def __call__(self, scores: Scores, block: Array, drafts: Sequence[Draft]) -> Verdict:
+        verdict = self._judge(scores, block, drafts)
+
+        def read() -> tuple[list[int], list[int]]:
+            drafted, tokens = verdict.read()
+            for token, logits in zip(tokens, scores.logits, strict=False):
+                if token >= 0:
+                    total = float(logits.max() + np.log(softmax_weights(logits).sum(dtype=np.float64)))
+                    count = min(self._top, len(logits))
+                    best = sorted(np.argpartition(-logits, count - 1)[:count].tolist(), key=lambda t: (-logits[t], t))
+                    top = [(other, float(logits[other]) - total) for other in best]
+                    self._notes.append(Logprobs(token, float(logits[token]) - total, top))
             return drafted, tokens
 
         return Verdict(read)

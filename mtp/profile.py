@@ -15,13 +15,14 @@ def require_counters(ops: Ops) -> None:
 
 
 def phase_costs(
-    before: Mapping[str, Cost], after: Mapping[str, Cost], rollback_s: float, total_s: float
+    before: Mapping[str, Cost], after: Mapping[str, Cost], rollback_s: float, total_s: float, wait_s: float | None
 ) -> dict[str, Cost]:
-    """Python's share is what the engine's counters and the rollback leave of the total."""
+    """Python's share is what the engine's counters, the rollback and the disk leave of the total."""
     costs = {
         name: Cost(after[name].seconds - old.seconds, after[name].bytes - old.bytes) for name, old in before.items()
     }
     costs["rollback"] = Cost(rollback_s, 0)  # the next pass's GDN phase applies the tape
+    costs |= {} if wait_s is None else {"disk": Cost(wait_s, 0)}
     return costs | {"python": Cost(total_s - sum(cost.seconds for cost in costs.values()), 0)} if before else {}
 
 

@@ -4,15 +4,16 @@ import csv
 import io
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mtp_kernels.errors import MtpError
 from mtp_runtime.files import read_text, unfenced
 
-_MAX_BYTES = 2**26
-Messages = list[dict[str, str]]
+FORMAT_VERSION = 1  # of the lines that `mtp serve --record` writes
+MAX_BYTES = 2**26
+Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Prompt:
     category: str
     content: str | Messages
     later_turns: tuple[str, ...] = ()  # what the user says after each answer
+    raw: bool = False  # it skips the chat template, whatever the arm says
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template, such as `tools`
 
     @property
     def text(self) -> str:
@@ -39,6 +42,16 @@ def _folded(record: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in record.items()}
 
 
+def _framing(fields: Mapping[str, Any], where: str) -> dict[str, Any]:
+    if isinstance(version := fields.get("format_version"), int) and version > FORMAT_VERSION:
+        raise MtpError(f"{where}: format version {version} is newer than this release reads; update mtp-bench")
+    tools, variables = fields.get("tools"), fields.get("chat_template_kwargs")
+    variables = dict(variables) if isinstance(variables, dict) else {}
+    # Other data sets use these names for other things, such as a list of tools' names.
+    variables |= {"tools": tools} if tools and isinstance(tools, list) and isinstance(tools[0], dict) else {}
+    return {"raw": fields.get("raw") is True, "variables": variables}
+
+
 def _from_record(record: Mapping[Any, Any], path: Path, line: int) -> Prompt:
     fields = _folded(record)
     text, turns, messages = (fields.get(key) for key in ("prompt", "turns", "messages"))
@@ -47,13 +60,15 @@ def _from_record(record: Mapping[Any, Any], path: Path, line: int) -> Prompt:
         json.dumps([category, text, turns, messages], ensure_ascii=False).encode()
     except (UnicodeEncodeError, RecursionError):
         raise MtpError(f"{path}, line {line}: the text is not valid Unicode; remove its half characters") from None
+    framing = _framing(fields, f"{path}, line {line}")
     turns = turns if isinstance(turns, list) and turns else [turns or text]
     if all(isinstance(turn, str) and turn.strip() for turn in turns):
-        return Prompt(line, category, turns[0], tuple(turns[1:]))
+        return Prompt(line, category, turns[0], tuple(turns[1:]), **framing)
     if isinstance(messages, list):
         messages = [_folded(message) if isinstance(message, dict) else message for message in messages]
         if messages and all(map(_is_message, messages)):
-            return Prompt(line, category, [message | {"role": message["role"].strip().lower()} for message in messages])
+            messages = [message | {"role": message["role"].strip().lower()} for message in messages]
+            return Prompt(line, category, messages, **framing)
     raise MtpError(
         f"{path}, line {line}: there is no prompt; give it text in `prompt`, or a list in `turns` or `messages`"
     )
@@ -111,7 +126,7 @@ def _table(text: str, path: Path) -> Iterator[Prompt]:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    text, suffix = read_text(path, _MAX_BYTES), path.suffix.lower()
+    text, suffix = read_text(path, MAX_BYTES), path.suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json"):
         prompts = list(_json(unfenced(text), path))
     elif suffix in (".csv", ".tsv"):

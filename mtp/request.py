@@ -20,7 +20,7 @@ from .speculation import DepthPolicy, Drafter, Verifier
 
 MAX_BLOCK_SIZE = 16
 DEFAULT_BLOCK_SIZE = 3
-Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 class Options(TypedDict, total=False):
@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     max_tokens: int  # 256
     raw: bool  # skips the chat template
     thinking: bool | None  # None leaves it to the template
+    tools: Sequence[Mapping[str, Any]] | None  # in OpenAI's form, for the template
     ignore_eos: bool
     prefill_chunk: int  # 512 tokens
     temperature: float  # 0; this and the next five are `Sampling`'s
@@ -61,7 +62,7 @@ class Request:
     policy_name: str
 
 
-def _count(name: str, value: Any, most: int | None = None, least: int = 1) -> int:
+def checked_count(name: str, value: Any, most: int | None = None, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= (most or value):
         bounds = f"from {least} to {most}" if most else f"of {least} or more"
         raise MtpError(f"{name} must be a whole number {bounds}, not {value!r}")
@@ -78,7 +79,7 @@ def checked_block_size(checkpoint: Checkpoint, block_size: Any, uses_head: bool 
         if checkpoint.declares_head and not can_draft:
             warnings.warn(f"{DROPPED_HEAD_NOTICE}, or silence this with --block-size 1", MtpWarning, stacklevel=5)
         return DEFAULT_BLOCK_SIZE if can_draft else 1
-    size = AUTO_BLOCK_SIZE if block_size == "auto" else _count("the block size", block_size, MAX_BLOCK_SIZE)
+    size = AUTO_BLOCK_SIZE if block_size == "auto" else checked_count("the block size", block_size, MAX_BLOCK_SIZE)
     if size > 1 and not can_draft:
         raise MtpError(
             f"{checkpoint.path} has no MTP head, so it cannot draft for block size {block_size}; "
@@ -87,12 +88,14 @@ def checked_block_size(checkpoint: Checkpoint, block_size: Any, uses_head: bool 
     return size
 
 
+def same_tokens(one: Checkpoint, other: Checkpoint) -> bool:
+    ours, theirs, probe = one.tokenizer, other.tokenizer, range(0, one.config.vocabulary, 97)
+    alike = one.config.vocabulary == other.config.vocabulary
+    return alike and not (ours and theirs and ours.decode(probe) != theirs.decode(probe))
+
+
 def check_draft_model(checkpoint: Checkpoint, small: Checkpoint) -> None:
-    ours, theirs = checkpoint.tokenizer, small.tokenizer
-    probe = range(0, checkpoint.config.vocabulary, 97)
-    if checkpoint.config.vocabulary != small.config.vocabulary or (
-        ours and theirs and ours.decode(probe) != theirs.decode(probe)
-    ):
+    if not same_tokens(checkpoint, small):
         raise MtpError(f"{small.path} has other tokens than {checkpoint.path}; draft with a model of the same family")
 
 
@@ -104,15 +107,22 @@ def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
     return checkpoint.tokenizer
 
 
-def encode(checkpoint: Checkpoint, prompt: Any, raw: bool = False, thinking: bool | None = None) -> Any:
+def encode(
+    checkpoint: Checkpoint,
+    prompt: Any,
+    raw: bool = False,
+    thinking: bool | None = None,
+    variables: Mapping[str, Any] | None = None,
+) -> Any:
     """Text or messages as ids. Anything else is left as it is."""
     if isinstance(prompt, str):
         if not (prompt if raw else prompt.strip()):
             raise MtpError("the prompt is empty; give some text")
-        tokenizer = tokenizer_of(checkpoint)
-        return tokenizer.encode(prompt) if raw else tokenizer.chat([{"role": "user", "content": prompt}], thinking)
+        if raw:
+            return tokenizer_of(checkpoint).encode(prompt)
+        prompt = [{"role": "user", "content": prompt}]
     if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-        return tokenizer_of(checkpoint).chat(prompt, thinking)
+        return tokenizer_of(checkpoint).chat(prompt, thinking, variables)
     return prompt
 
 
@@ -140,17 +150,18 @@ def checked_request(model: Model, prompt: Prompt, options: Options) -> Request:
     block_size = checked_block_size(checkpoint, options.get("block_size"), needs_head(drafter))
     policy = options.get("policy", "auto" if options.get("block_size") == "auto" else "fixed")
     sampling = Sampling(**{field.name: given[field.name] for field in fields(Sampling) if field.name in given})
-    seed = secrets.randbits(32) if given.get("seed") is None else _count("the seed", given["seed"], 2**63 - 1, 0)
+    seed = secrets.randbits(32) if given.get("seed") is None else checked_count("the seed", given["seed"], 2**63 - 1, 0)
     least = options.get("min_confidence", 0)
     if not isinstance(least, Real) or not 0 <= least <= 1:
         raise MtpError(f"min_confidence must be a number from 0 to 1, not {least!r}")
-    max_tokens = _count("max tokens", options.get("max_tokens", 256))
-    ids = prompt_ids(checkpoint, prompt, options.get("raw", False), options.get("thinking"))
+    max_tokens = checked_count("max tokens", options.get("max_tokens", 256))
+    tools = {"tools": options["tools"]} if options.get("tools") else None
+    ids = checked_ids(checkpoint, encode(checkpoint, prompt, options.get("raw", False), options.get("thinking"), tools))
     return Request(
         prompt_ids=ids,
         limit=min(max_tokens, checkpoint.config.context - len(ids) + 1),
         stops=frozenset() if options.get("ignore_eos") else checkpoint.stop_ids,
-        prefill_chunk=_count("the prefill chunk", options.get("prefill_chunk", PREFILL_CHUNK)),
+        prefill_chunk=checked_count("the prefill chunk", options.get("prefill_chunk", PREFILL_CHUNK)),
         block_size=block_size,
         sampling=sampling,
         seed=seed if sampling.temperature else None,

@@ -11,6 +11,7 @@ from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Ops
 from mtp_kernels.weights import Floats
 from mtp_runtime.layers import Hidden
+from mtp_runtime.state import State
 
 from .sampling import Distribution, Randomness, Sampler, all_ids, softmax_weights
 
@@ -36,6 +37,8 @@ class Round:
     verify_s: float | None = None
     rollback_s: float | None = None
     distinct_experts: int | None = None  # read by the verification, summed over layers
+    wait_s: float | None = None  # for streamed experts; it is part of the times above
+    batch_size: int = 1  # the sequences in the pass; they share `seconds`, `verify_s`, the experts and the wait
 
     @property
     def accepted(self) -> int:
@@ -105,6 +108,15 @@ class Drafter:
     def propose(self, context: Context, count: int) -> Iterable[int | Draft]:
         """Up to `count` tokens to follow `context.tokens`. A generator is closed once enough are drawn."""
         raise NotImplementedError
+
+    _skips_prefix = False  # it need not observe tokens that a snapshot covers, so a prefix can be reused
+
+    def _saved(self, context: Context) -> State | None:
+        """What a snapshot must hold for it."""
+        return None
+
+    def _restore(self, saved: State | None) -> None:
+        pass
 
 
 class DepthPolicy:

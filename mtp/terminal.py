@@ -5,9 +5,10 @@ import os
 import re
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from typing import Annotated, Any, Literal, NoReturn, TextIO
 
@@ -18,7 +19,8 @@ from mtp_kernels.errors import MtpError, MtpWarning
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 MODEL_HELP = "A folder, a GGUF file, a Hugging Face id (ID or ID@REVISION), or demo."
-Head = Annotated[str | None, typer.Option(help="A drafter folder, sidecar file or hub id that holds the MTP head.")]
+HEAD_HELP = "The MTP head: a drafter folder, a sidecar file, a hub id, or smollm2-135m."
+Head = Annotated[str | None, typer.Option(help=HEAD_HELP)]
 Backend = Annotated[str | None, typer.Option(help="cpu or mlx. Default: mlx on Apple silicon, else cpu.")]
 Dtype = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. Default: the checkpoint's.")]
 Threads = Annotated[int | None, typer.Option(help="For cpu. Default: the physical cores.")]
@@ -40,6 +42,9 @@ HELP = {
     "draft_model": "A small model with the same tokens, to draft with.",
     "verifier": "For sampling: coupled (the same text at every block size), rejection or block.",
     "policy": "Chooses each round's depth within the block size: fixed, auto, or one from an installed package.",
+    "kv_type": "The KV cache's type, or K/V: auto (the dtype), f16, bf16, f32, q8_0, q4_0, turbo4 or turbo3.",
+    "expert_cache": "Stream routed experts from disk into this many slots per layer, or this much memory (2GB).",
+    "file_cache": "Let the system cache the experts that are streamed. Turn it off to time the disk.",
     "min_confidence": "Stop drafting at the first draft less confident than this.",
 }
 
@@ -119,6 +124,21 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)
 
 
+@contextmanager
+def prefill_progress() -> Iterator[Callable[[int, int], None]]:
+    """A progress bar that appears only once the prompt has taken a while."""
+    with ExitStack() as stack:
+        began, bars = time.monotonic(), []
+
+        def report(done: int, total: int) -> None:
+            if not bars and done < total and time.monotonic() - began > 2:
+                bars.append(stack.enter_context(progress_bar("prefill")))
+            for bar in bars:
+                bar(done, total)
+
+        yield report
+
+
 def run(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
     """Runs a command line. Bad input ends in one line and status 2."""
     for ending in (signal.SIGTERM, signal.SIGHUP):  # so that trials are saved and scratch files removed
@@ -148,7 +168,7 @@ def run(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
         except (MtpError, OSError) as error:
             note(f"error: {error}")
         except MemoryError:
-            note("error: out of memory; use a smaller model, a shorter prompt or a smaller --prefill-chunk")
+            note("error: out of memory; try --expert-cache, --kv-type, a smaller --prefill-chunk or a smaller model")
         except Exception as error:
             if not hasattr(error, "format_message"):  # Click's usage errors, from whichever copy Typer uses
                 raise

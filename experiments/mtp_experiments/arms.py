@@ -17,6 +17,7 @@ from .config import MAX_ARMS, SweepConfig
 LOADING = (
     *("model", "cast", "head", "head_norms", "head_wiring"),
     *("backend", "dtype", "threads", "quantize_activations", "cheap_drafts"),
+    *("kv_type", "expert_cache", "file_cache"),
 )
 SAMPLING = tuple(field.name for field in fields(Sampling))
 _DRAFTING = {"drafter": None, "draft_model": None, "verifier": "coupled"}  # as they are in plain decoding
@@ -39,6 +40,9 @@ class Arm:
     threads: int | None
     quantize_activations: bool
     cheap_drafts: bool
+    kv_type: str
+    expert_cache: str | None
+    file_cache: bool
     prompts: str | None
     context_length: int | None
     max_tokens: int
@@ -46,6 +50,7 @@ class Arm:
     thinking: bool | None
     ignore_eos: bool
     prefill_chunk: int
+    batch_size: int
     temperature: float
     top_k: int
     top_p: float
@@ -118,6 +123,7 @@ def expand(config: SweepConfig) -> list[Arm]:
         settings = dict(zip(axes, values, strict=True)) | model
         settings["backend"] = choose_backend(settings["backend"])
         settings |= {"threads": None} if settings["backend"] == "mlx" else {}
+        settings |= {"file_cache": True} if settings["expert_cache"] is None else {}
         if settings["block_size"] == "auto":
             settings |= {"block_size": AUTO_BLOCK_SIZE} | ({"policy": "auto"} if settings["policy"] == "fixed" else {})
         arms.append(Arm(**settings))
@@ -153,6 +159,7 @@ class Names:
         if value is None:
             return ""
         text = str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
+        key = "KV" if key == "kv_type" else key
         return text if key in ("original", "backend", "drafter") else f"{key.replace('_', ' ')} {text}"
 
     def family(self, arm: Arm) -> str:

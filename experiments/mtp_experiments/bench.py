@@ -4,7 +4,7 @@ import hashlib
 import random
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from mtp_runtime.read.opening import locate
 from mtp_runtime.write.siblings import write_sibling
 
 from . import hardware
-from .arms import Arm
+from .arms import LOADING, Arm
 from .child import ChildHost
 from .config_file import Plugins
 from .plan import Entry, Unit, weight_of
@@ -41,7 +41,7 @@ def identity_row(unit: Unit, entry: Entry, turn: int) -> Row:
 
 @dataclass
 class Bench:
-    scratch: Path  # for derived siblings; it need not exist
+    scratch: Path  # for derived siblings and reference logits; it need not exist
     processes: Literal["none", "per model", "per arm"]
     plugins: Plugins
     say: Callable[[str], None] = lambda text: None
@@ -50,6 +50,7 @@ class Bench:
         self.budget = hardware.memory_for_weights()
         self._hosts: dict[Any, tuple[Entry, Host | ChildHost]] = {}  # the least recently used first
         self._casts: dict[str, Path] = {}
+        self._referred: Job | None = None
 
     def source(self, arm: Arm) -> str:
         if arm.cast and arm.model not in self._casts:
@@ -86,14 +87,29 @@ class Bench:
         return Job(
             arm,
             self.source(arm),
-            unit.prompt.content,
+            unit.prompt,
             conversation(unit.prompt, answers, arm.raw),
             unit.padding if arm.context_length else "",
             trial_seed(unit.seed, unit.index, turn, unit.repeat),
             record=entry.record,
             calibrate=0 if turn else entry.calibrate,
             keep_pieces=bool(arm.drafter) and not unit.repeat,
+            companions=unit.companions[: arm.batch_size - 1],
         )
+
+    def _reference(self, job: Job, reference: Entry) -> str:
+        """A file of the reference's logits for that job's prompt and settings. Only the latest is kept."""
+        arm = replace(job.arm, batch_size=1, **{key: getattr(reference.arm, key) for key in LOADING})
+        path = self.scratch / "reference.npy"
+        wanted = Job(arm, self.source(arm), job.prompt, job.content, job.padding, job.seed)
+        wanted = replace(wanted, reference=str(path), writes_reference=True)
+        if wanted != self._referred:
+            self._referred = None
+            self.scratch.mkdir(parents=True, exist_ok=True)
+            if (outcome := self.host(reference).measure(wanted))["status"] != "ok":
+                raise MtpError(f"the reference for --quality failed: {outcome['reason']}")
+            self._referred = wanted
+        return str(path)
 
     def _measure(self, unit: Unit, entry: Entry, answers: list[str | None]) -> Row:
         if None in answers:
@@ -101,7 +117,10 @@ class Bench:
         try:
             bandwidth = hardware.bandwidth_gb_s(entry.arm.threads)
             job = self.job(unit, entry, [answer or "" for answer in answers])
-            return self.host(entry).measure(job) | {"bandwidth_gb_s": bandwidth}
+            if entry.reference:
+                job = replace(job, reference=self._reference(job, entry.reference))
+            scored = {"quality_reference": entry.reference and entry.reference.names["family"]}
+            return self.host(entry).measure(job) | {"bandwidth_gb_s": bandwidth} | scored
         except (MtpError, OSError, MemoryError) as error:
             return failure(error)
 
@@ -131,3 +150,4 @@ class Bench:
             self._hosts.popitem()[1][1].close()
         shutil.rmtree(self.scratch, ignore_errors=True)
         self._casts.clear()
+        self._referred = None

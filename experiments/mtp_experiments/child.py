@@ -12,6 +12,7 @@ from dataclasses import asdict
 from typing import Any
 
 from mtp import MtpError
+from mtp.prompts import Prompt
 
 from .arms import Arm
 from .trial import Host, Job, failure
@@ -58,7 +59,9 @@ def main() -> None:
     host = Host({})
     while True:
         job = json.loads(jobs.get())
-        print(json.dumps(host.measure(Job(**job | {"arm": Arm(**job["arm"])}))), file=answers, flush=True)
+        job |= {"arm": Arm(**job["arm"]), "prompt": Prompt(**job["prompt"])}
+        job |= {"companions": [Prompt(**prompt) for prompt in job["companions"]]}
+        print(json.dumps(host.measure(Job(**job))), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -7,27 +7,30 @@ import pandas as pd
 import pyarrow as pa
 
 from mtp.sampling import Sampling
+from mtp_kernels.kv_types import KvTypes
 from mtp_kernels.ops import PHASES
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KEY = ["arm", "prompt_index", "turn", "repeat"]
-PROFILED = (*PHASES, "rollback", "python")
+PROFILED = (*PHASES, "rollback", "disk", "python")
 _UNTIMED = "no token followed the first, so there is no decoding to time"
 _TYPES = {
     pa.int64(): """format_version arm_index prompt_index turn repeat seed threads context_length max_tokens
         prefill_chunk top_k block_size rounds drafted accepted dropped repeated_4grams all_4grams distinct_experts cores
-        trace_depth """
+        trace_depth batch_size companion_tokens expert_slots expert_hits expert_misses expert_bytes prefill_expert_bytes
+        quality_tokens """
     + " ".join(f"phase_{phase}_bytes" for phase in PROFILED),
     pa.string(): """arm baseline family status reason excluded category prompt model original head head_norms
         head_wiring backend simd dtype prompts drafter draft_model verifier policy text stop_reason checkpoint_digest
-        mtp_bench_version versions machine system host worker sitting""",
-    pa.bool_(): "cast synthetic quantize_activations cheap_drafts shortlisted raw thinking ignore_eos control",
+        mtp_bench_version versions machine system host worker sitting kv_type kv_type_used expert_cache
+        quality_reference""",
+    pa.bool_(): "cast synthetic quantize_activations cheap_drafts shortlisted raw thinking ignore_eos control file_cache",
     pa.float64(): """temperature top_p min_p repetition_penalty presence_penalty min_confidence started prefill_s
         decode_s decode_tok_s draft_s verify_s rollback_s peak_rss_mb peak_mlx_mb memory_gb bandwidth_gb_s load
-        other_cores """
+        other_cores expert_hit_rate expert_wait_s kl top1_agreement """
     + " ".join(f"phase_{phase}_s" for phase in PROFILED),
     pa.list_(pa.int64()): "prompt_ids token_ids round_drafted round_accepted trace_tokens cost_block",
-    pa.list_(pa.float64()): "round_s cost_s cost_draft_s cost_verify_s cost_rollback_s cost_experts",
+    pa.list_(pa.float64()): "round_s cost_s cost_draft_s cost_verify_s cost_rollback_s cost_experts cost_wait_s",
     pa.list_(pa.string()): "pieces round_rejected",
     pa.list_(pa.list_(pa.int64())): "round_drafts trace_drafts",
     pa.list_(pa.list_(pa.float64())): "trace_confidences",
@@ -39,6 +42,7 @@ _NOTHING: dict[str, Any] = {
     "synthetic": False,
     "decode_s": 0.0,
     **dict.fromkeys(("rounds", "drafted", "accepted", "dropped", "repeated_4grams", "all_4grams"), 0),
+    "companion_tokens": 0,
     **{name: [] for name in ("prompt_ids", "token_ids", "round_drafts", "round_drafted", "round_accepted", "round_s")},
 }
 
@@ -63,9 +67,17 @@ def exclusions(trials: pd.DataFrame) -> list[str | None]:
 
 
 def upgraded(trials: pd.DataFrame) -> pd.DataFrame:
-    """Gives trials of format 1, where an arm was a sibling and a block size, the later columns."""
-    if "arm" in trials:
+    """Gives trials of formats 1 and 2 the later columns."""
+    if "kv_type" in trials and trials.kv_type.notna().all():  # a journal of format 2 is read with empty ones
         return trials
+    trials = trials if "arm" in trials else _with_arms(trials)
+    trials = trials.assign(kv_type="auto", file_cache=True, batch_size=1, companion_tokens=0)
+    trials = trials.assign(kv_type_used=trials.dtype.map(lambda dtype: str(KvTypes(dtype, dtype))))
+    return trials.assign(**{name: None for name in SCHEMA.names if name not in trials})
+
+
+def _with_arms(trials: pd.DataFrame) -> pd.DataFrame:
+    """In format 1, an arm was a sibling and a block size."""
     family = trials.dtype.astype(str)
     drafting = trials.block_size > 1
     trials = trials.assign(
@@ -85,5 +97,4 @@ def upgraded(trials: pd.DataFrame) -> pd.DataFrame:
         control=False,
         **{"verifier": "coupled", "policy": "fixed", "min_confidence": 0.0, **vars(Sampling())},
     )
-    trials = trials.assign(excluded=trials.decode_tok_s.isna().map({True: _UNTIMED}))
-    return trials.assign(**{name: None for name in SCHEMA.names if name not in trials})
+    return trials.assign(excluded=trials.decode_tok_s.isna().map({True: _UNTIMED}))

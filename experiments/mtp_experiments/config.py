@@ -36,6 +36,21 @@ def _split(value: Any) -> Any:
     return _listed([word for some in words for word in some])
 
 
+def _sizes(value: Any) -> Any:
+    """As `_split`, but `2 GB` is one value."""
+    return _split(
+        [re.sub(r"(?i)(?<=\d) +(?=[kmgt]i?b?\b)", "", v) if isinstance(v, str) else v for v in _listed(value)]
+    )
+
+
+def _cache(value: Any) -> Any:
+    return (
+        None
+        if value is False or (isinstance(value, str) and value.lower() in ("none", "null", "off"))
+        else _not_a_switch(value)
+    )
+
+
 def _block_size(value: Any) -> Any:
     if isinstance(value, list | tuple | dict | set):  # which aliases can make too large to print
         raise ValueError("it must be a value, or a plain list of values")
@@ -80,7 +95,7 @@ class SweepConfig(_Strict):
     model: Axis[Text] | None = _set(None, f"{terminal.MODEL_HELP} Default: demo.")
     siblings: Axis[Siblings] | None = _set(None, "A BF16 model and its FP16 cast, in place of `model`.")
     derive_sibling: bool = _set(False, "Also run the model's FP16 cast.")
-    head: Axis[Text | None] = _set((None,), "A drafter folder, sidecar file or hub id that holds the MTP head.")
+    head: Axis[Text | None] = _set((None,), terminal.HEAD_HELP)
     head_norms: Axis[str] = _set(("auto",), terminal.HEAD_NORMS_HELP)
     head_wiring: Axis[str] = _set(("auto",), terminal.HEAD_WIRING_HELP)
     backend: WordAxis[Word | None] = _set((None,), "cpu or mlx. Default: mlx on Apple silicon, else cpu.")
@@ -88,6 +103,11 @@ class SweepConfig(_Strict):
     threads: WordAxis[Count | None] = _set((None,), "For cpu. Default: the physical cores.")
     quantize_activations: WordAxis[bool] = _set((True,), terminal.QUANTIZE_HELP)
     cheap_drafts: WordAxis[bool] = _set((True,), terminal.CHEAP_DRAFTS_HELP)
+    kv_type: WordAxis[Text] = _set(("auto",), HELP["kv_type"])
+    expert_cache: Annotated[
+        tuple[Annotated[int | Text | None, BeforeValidator(_cache)], ...], BeforeValidator(_sizes)
+    ] = _set((None,), HELP["expert_cache"] + " none loads them all.")
+    file_cache: WordAxis[bool] = _set((True,), HELP["file_cache"])
 
     prompts: Axis[Text | None] = _set((None,), "A JSON Lines, CSV or text file. Default: 24 bundled prompts.")
     categories: Axis[Text] | None = _set(None, "Keep only the prompts of these categories. This is not an axis.")
@@ -99,6 +119,7 @@ class SweepConfig(_Strict):
     thinking: WordAxis[bool | None] = _set((None,), "Default: the chat template's.")
     ignore_eos: WordAxis[bool] = _set((False,), "Go on past stop tokens.")
     prefill_chunk: WordAxis[Count] = _set((512,), "Prompt tokens per pass.")
+    batch_size: WordAxis[Annotated[Count, Field(le=256)]] = _set((1,), "Prompts that are decoded together.")
 
     temperature: WordAxis[Annotated[Number, Field(ge=0, le=100)]] = _set((0.0,), HELP["temperature"])
     top_k: WordAxis[Annotated[int, Field(ge=0, le=2**31), BeforeValidator(_not_a_switch)]] = _set((0,), HELP["top_k"])
@@ -117,6 +138,7 @@ class SweepConfig(_Strict):
     repeats: Annotated[Count, Field(le=10_000)] = _set(1, "Trials per prompt and arm. Default: 1.")
     seed: Annotated[int, BeforeValidator(_not_a_switch)] = _set(0, "For the order of arms, the sample and sampling.")
     control: bool = _set(False, "Run plain decoding twice, to show what speed-up noise alone gives.")
+    quality: bool = _set(False, "Score each plain arm against the first, on the same tokens: KL and top-1 agreement.")
     fresh_process: bool = _set(False, "Give each arm a process of its own.")
     record: Annotated[Count, Field(lt=MAX_BLOCK_SIZE)] | None = _set(
         None, "Record this many drafts at every position, for `mtp-bench replay`."

@@ -14,8 +14,10 @@ from pydantic import ValidationError
 from mtp import MtpError, roles
 from mtp.model import is_bundled, parse_dtype
 from mtp_kernels.backends import checked_threads, choose_backend
+from mtp_kernels.kv_types import canonical_kv_type
 from mtp_runtime.files import read_text, unfenced
 from mtp_runtime.read.head_fit import parse_norms, parse_wiring
+from mtp_runtime.streaming.budget import canonical_expert_cache
 
 from .config import FORMAT_VERSION, ROLES, Siblings, SweepConfig
 
@@ -119,6 +121,7 @@ def _with_known_names(config: SweepConfig, origin: _Origin, plugins: Plugins) ->
 
     spellings: dict[str, Callable[[Any], Any]] = {role: name_in(role) for role in ROLES}
     spellings |= {"backend": choose_backend, "dtype": parse_dtype, "threads": checked_threads}
+    spellings |= {"kv_type": canonical_kv_type, "expert_cache": canonical_expert_cache}
     checks = {"head_norms": parse_norms, "head_wiring": parse_wiring}
     changes = {}
     for key, check in (spellings | checks).items():

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .rounds import Rounds, flat
 
-_MEASURED = ("s", "draft_s", "verify_s", "rollback_s", "experts")
+_MEASURED = ("s", "draft_s", "verify_s", "rollback_s", "experts", "wait_s")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Costs:
     verify_s: NDArray[Any]
     rollback_s: NDArray[Any]
     experts: NDArray[Any]  # distinct, per layer; 0 where they are not counted
+    wait_s: NDArray[Any]  # for streamed experts; the phases include it
 
     @property
     def depth(self) -> int:
@@ -58,6 +59,7 @@ def family_costs(trials: pd.DataFrame) -> dict[tuple[str, str], Costs]:
         if 0 in depths and depths.max():
             family = trials[(trials.model == key[0]) & (trials.family == key[1])]
             deepest = int(max(depths.max(), family.block_size.max() - 1, family.trace_depth.fillna(0).max()))
-            measured = (flat(calibrated[f"cost_{name}"].to_numpy(), float) for name in _MEASURED)
+            lists = (calibrated[f"cost_{name}"] for name in _MEASURED)
+            measured = (flat(each.to_numpy(), float) if each.notna().all() else 0.0 * depths for each in lists)
             found[key] = Costs(*(_by_depth(depths, values, deepest) for values in measured))
     return found

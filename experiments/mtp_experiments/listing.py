@@ -54,9 +54,10 @@ def show_run(trials: "pd.DataFrame", folder: Path, profile: bool, json: bool) ->
     models, prompts = " and ".join(trials.original.unique()), len(trials[["prompts", "prompt_index"]].drop_duplicates())
     print(printable(f"{models} on {where['backend']} ({where['simd']}), {prompts} prompt{'s' * (prompts > 1)}\n"))
     print_table(table.table_rows(arms), right_from=1)
-    if len(windows := table.window_rows(arms)) > 1:
-        print()
-        print_table(windows)
+    for rows in (table.window_rows(arms), table.streaming_rows(arms), table.quality_rows(arms)):
+        if len(rows) > 1:
+            print()
+            print_table(rows)
     for arm in (arm for arm in arms if "profile" in arm):
         print(printable(f"\n{arm['arm']}"))
         print_table(profile_table(arm["profile"], arm["bandwidth_gb_s"] * 1e9), right_from=1)

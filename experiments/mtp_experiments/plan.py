@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mtp import MtpError, roles
-from mtp.model import resolve
+from mtp.model import resolve, savings
 from mtp.prompts import Prompt
-from mtp.request import check_draft_model, checked_block_size, needs_head
+from mtp.request import check_draft_model, checked_block_size, needs_head, same_tokens
 from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.footprint import weight_bytes
 from mtp_runtime.read.opening import open_checkpoint
@@ -22,7 +22,7 @@ from mtp_runtime.write.siblings import check_siblings
 from .arms import Arm, Names, expand, in_order
 from .config import MAX_TRIALS, ROLES, SweepConfig
 from .config_file import Plugins
-from .prompt_sets import BUNDLED, chosen_prompts, filler, token_ids
+from .prompt_sets import BUNDLED, chosen_prompts, filler, following, token_ids
 
 _CALIBRATED_UNITS = 4
 _NOT_IN_RESULTS = ("out", "scheduler")
@@ -36,6 +36,7 @@ class Entry(NamedTuple):
     weights: int  # bytes
     record: int = 0
     calibrate: int = 0
+    reference: "Entry | None" = None  # the arm that it is scored against
 
     @property
     def name(self) -> str:
@@ -52,6 +53,7 @@ class Unit:
     repeat: int
     padding: str
     seed: int
+    companions: list[Prompt] = field(default_factory=list)  # enough for the largest batch
     # By arm and turn: the trials that an earlier attempt finished, with their answers.
     done: dict[tuple[str, int], str] = field(default_factory=dict)
 
@@ -65,10 +67,16 @@ class Unit:
 
 
 def weight_of(entries: Iterable[Entry], fresh_process: bool = False) -> int:
-    """On `cpu`, every use of a file shares one mapping."""
+    """On `cpu`, every use of a whole file shares one mapping."""
 
     def copy(arm: Arm) -> Any:
-        return (arm.model, arm.cast) if arm.backend == "cpu" else arm if fresh_process else arm.loading
+        return (
+            (arm.model, arm.cast)
+            if arm.backend == "cpu" and not arm.expert_cache
+            else arm
+            if fresh_process
+            else arm.loading
+        )
 
     return sum({copy(entry.arm): entry.weights for entry in entries}.values())
 
@@ -80,6 +88,8 @@ class Outline:
         self.config = config
         self.arms = expand(config)
         self.prompts = {source: chosen_prompts(source, config) for source in dict.fromkeys(config.prompts)}
+        if (fewest := min(map(len, self.prompts.values()))) < (largest := max(config.batch_size)):
+            raise MtpError(f"a batch of {largest} needs that many prompts, not {fewest}; give more, or lower it")
         if self.trials > MAX_TRIALS:
             raise MtpError(f"that is {self.trials:,} trials, and the limit is {MAX_TRIALS:,}; use --sample or split it")
 
@@ -105,10 +115,25 @@ class Plan(Outline):
             Entry(
                 arm,
                 {"arm": names(arm), "arm_index": at, "baseline": names(arm.baseline), "family": names.family(arm)},
-                weight_bytes(self.checkpoint(arm), arm.backend, str(arm.dtype)),
+                self._weights(arm),
             )
             for at, arm in enumerate(self.arms)
         ]
+        if config.quality:
+            self._check_reference()
+
+    def _weights(self, arm: Arm) -> int:
+        """It also checks the arm's KV type and expert cache against its model."""
+        loaded = (self.checkpoint(arm), arm.backend, str(arm.dtype))
+        return weight_bytes(*loaded, savings(*loaded, arm.kv_type, arm.expert_cache)[1])
+
+    def _check_reference(self) -> None:
+        first = self.arms[0]
+        if all(arm.loading == first.loading for arm in self.arms):
+            raise MtpError("--quality has nothing to compare with the first arm; sweep the model, dtype or KV type")
+        for other in {arm.model: self.checkpoint(arm) for arm in self.arms}.values():
+            if not same_tokens(self.checkpoint(first), other):
+                raise MtpError(f"{other.path} has other tokens than the first arm's model; drop --quality")
 
     def _open(self, model: str, head: str | None = None, norms: str = "auto", wiring: str = "auto") -> Checkpoint:
         if (key := (model, head, norms, wiring)) not in self._checkpoints:
@@ -140,7 +165,7 @@ class Plan(Outline):
             for place, prompt in enumerate(prompts):
                 padding = filler(prompts, place, arm.context_length) if arm.context_length else ""
                 try:
-                    ids = token_ids(self.checkpoint(arm), arm, prompt.content, prompt.content, padding)
+                    ids = token_ids(self.checkpoint(arm), arm, prompt, prompt.content, padding)
                 except MtpError as error:
                     raise MtpError(f"{arm.prompts or BUNDLED}, line {prompt.line}: {error}") from error
                 digest.update(json.dumps([ids, prompt.category, prompt.later_turns]).encode())
@@ -177,7 +202,7 @@ class Plan(Outline):
         """Two runs may share trials only if this is equal."""
         arms = [asdict(arm) for arm in self.arms]
         axes = {key: list(dict.fromkeys(arm[key] for arm in arms)) for key in arms[0]}
-        rest = {key: getattr(self.config, key) for key in ("repeats", "seed", "fresh_process", "record")}
+        rest = {key: getattr(self.config, key) for key in ("repeats", "seed", "fresh_process", "record", "quality")}
         return (
             axes
             | rest
@@ -202,16 +227,19 @@ class Plan(Outline):
         return turns
 
     def _with_studies(self, entries: Sequence[Entry], record: bool, calibrate: bool) -> list[Entry]:
-        """In each family, the deepest arm of fixed depth carries the trace and the calibration."""
+        """In each family, the deepest arm of fixed depth carries the trace and the calibration. Plain arms are scored."""
         families: dict[Arm, list[Arm]] = defaultdict(list)
         for arm in (entry.arm for entry in entries if entry.arm.drafter):
             families[arm.family].append(arm)
-        traced, studies = self.config.record or 0, {}
+        traced, studies = self.config.record or 0, dict[Arm, dict[str, Any]]()
+        for arm in (entry.arm for entry in entries if record and self.config.quality):
+            if arm == arm.baseline and arm.loading != self.arms[0].loading:
+                studies[arm] = {"reference": self.entries[0]}
         for arms in families.values():
             lead = max(arms, key=lambda arm: (arm.policy == "fixed", -arm.min_confidence, arm.block_size))
             deepest = max(traced, *((arm.block_size or 1) - 1 for arm in arms))
-            studies[lead] = {"record": traced * record, "calibrate": deepest * calibrate}
-        return [entry._replace(**studies.get(entry.arm, {})) for entry in entries]  # type: ignore[arg-type]
+            studies[lead] = {"record": traced * record, "calibrate": deepest * calibrate * (lead.batch_size == 1)}
+        return [entry._replace(**studies.get(entry.arm, {})) for entry in entries]
 
     def units(self, resident: Sequence[Entry], done: Mapping[tuple[str, int, int, int], str]) -> Iterator[Unit]:
         """`done` has the answers of finished trials, by arm, prompt, turn and repeat."""
@@ -223,7 +251,8 @@ class Plan(Outline):
                 for place, (index, prompt) in enumerate(chosen.items()):
                     studied = forms[not repeat, repeat * len(prompts) + place < _CALIBRATED_UNITS]
                     padding = filler(prompts, place, longest) if longest else ""
-                    unit = Unit(studied, index, prompt, repeat, padding, self.config.seed)
+                    companions = following(prompts, place, max(self.config.batch_size) - 1)
+                    unit = Unit(studied, index, prompt, repeat, padding, self.config.seed, companions)
                     keys = ((entry.name, index, turn, repeat) for entry, turn in unit.missing)
                     unit.done = {(key[0], key[2]): done[key] for key in keys if key in done}
                     if unit.missing:

@@ -30,6 +30,7 @@ def _row(costs: Costs, depth: int) -> dict[str, Any]:
         "drafts": depth,
         **phases,
         "other_ms": max(0.0, 1e3 * costs.seconds[depth] - sum(phases.values())),
+        "disk_ms": 1e3 * costs.wait_s[depth] or None,
         "distinct_experts": costs.experts[depth] or None,
         "cost": costs.seconds[depth] / costs.seconds[0],
         "break_even": costs.break_even(depth) if depth else None,
@@ -85,6 +86,8 @@ def verdict(family: list[dict[str, Any]]) -> str:
         experts = (
             f", reading {row['distinct_experts']:.1f} distinct experts a layer against {plain['distinct_experts']:.0f}"
         )
+    if row["disk_ms"]:
+        experts += f"; of all that, {row['disk_ms'] / step:.2f} waiting for the disk"
     rate = "made no drafts" if row["acceptance_rate"] is None else f"has {row['acceptance_rate']:.2f}"
     return (
         f"{plain['family']}: {opening}. Its round costs {row['cost']:.2f} plain steps (drafting "

@@ -64,12 +64,17 @@ def conversation(prompt: Prompt, answers: Sequence[str], raw: bool) -> Content:
     if not answers:
         return prompt.content
     exchanges = list(zip(answers, prompt.later_turns, strict=False))
-    if raw:
+    if raw or prompt.raw:
         return prompt.text + "".join(f"{answer}\n\n{turn}" for answer, turn in exchanges)
     messages = [{"role": "user", "content": prompt.text}]
     for answer, turn in exchanges:
         messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
     return messages
+
+
+def following(prompts: Sequence[Prompt], place: int, count: int) -> list[Prompt]:
+    """The prompts after that one, going round."""
+    return [prompts[(place + step) % len(prompts)] for step in range(1, count + 1)]
 
 
 def filler(prompts: Sequence[Prompt], place: int, tokens: int) -> str:
@@ -94,13 +99,13 @@ def _shared(*sequences: Sequence[int]) -> int:
     return sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*sequences, strict=False)))
 
 
-def token_ids(checkpoint: Checkpoint, arm: Arm, opening: Content, content: Content, padding: str) -> list[int]:
+def token_ids(checkpoint: Checkpoint, arm: Arm, prompt: Prompt, content: Content, padding: str) -> list[int]:
     """A turn's ids. `context_length` pads or cuts the start of the first user message, so that the opening has it."""
 
     def ids_of(text: Content) -> list[int]:
-        return list(encode(checkpoint, text, arm.raw, arm.thinking))
+        return list(encode(checkpoint, text, arm.raw or prompt.raw, arm.thinking, prompt.variables))
 
-    ids = ids_of(content)
+    ids, opening = ids_of(content), prompt.content
     if arm.context_length:
         if arm.context_length > checkpoint.config.context:
             raise MtpError(f"context_length is beyond the model's {checkpoint.config.context} tokens; lower it")

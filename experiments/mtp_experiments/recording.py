@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mtp import Context, DepthPolicy, Draft, Drafter, Model, Round
@@ -79,11 +80,12 @@ def calibration(model: Model, start: Start, depth: int, max_tokens: int, seed: i
     rounds = [this for before, this in pairs if this and (this.drafts or not (before and before.drafts))]
     if model._target.ops.lazy:  # its plain decoding overlaps steps, which waiting would hide
         (plain := start(block_size=1, **options | {"max_tokens": min(max_tokens, 32)})).run()
-        unphased = [Round((), r.tokens, r.seconds, draft_s=0, verify_s=r.seconds, rollback_s=0) for r in plain.rounds]
+        unphased = [replace(r, draft_s=0, verify_s=r.seconds, rollback_s=0) for r in plain.rounds]
         rounds = [finished for finished in rounds if finished.drafts] + unphased
     return {
         "cost_block": [len(finished.drafts) + 1 for finished in rounds],
         "cost_s": [finished.seconds for finished in rounds],
         **{f"cost_{phase}": [getattr(r, phase) for r in rounds] for phase in ("draft_s", "verify_s", "rollback_s")},
+        "cost_wait_s": [finished.wait_s or 0 for finished in rounds],
         "cost_experts": [(finished.distinct_experts or 0) / layers for finished in rounds],
     }

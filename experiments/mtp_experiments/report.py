@@ -115,6 +115,11 @@ def _sections(trials: pd.DataFrame, arms: list[Row], categories: list[Row], pred
         sections.append(Section("Siblings", [], [note], {"Siblings side by side": plots.draw_siblings(trials, arms)}))
     if any(arm["tok_s_by_1000"] for arm in arms):
         sections.append(Section("Long outputs", table.window_rows(arms)))
+    if any(arm["expert_slots"] for arm in arms):
+        sections.append(Section("Streamed experts", table.streaming_rows(arms), ["These figures are of decoding."]))
+    if any(arm["quality_tokens"] for arm in arms):
+        note = "KL is the mean, in nats, over the tokens of the reference's answers."
+        sections.append(Section("Quality", table.quality_rows(arms), [note], left=3))
     if samples := _samples(trials, arms):
         key = "Accepted drafts are green, rejected ones are struck out in red, and the target's own tokens are plain."
         sections.append(Section("Drafts in the text", notes=[key], samples=samples))

@@ -26,7 +26,10 @@ _SETTINGS = ("model", "dtype", "arm", "baseline", "family", *(field.name for fie
 _USED = (
     *("prompt_index", "repeat", "token_ids", "round_drafted", "round_accepted", "round_s", "dropped", "synthetic"),
     *("decode_s", "decode_tok_s", "prefill_s", "repeated_4grams", "all_4grams", "peak_rss_mb", "peak_mlx_mb"),
+    *("companion_tokens", "expert_hits", "expert_misses", "expert_bytes", "expert_wait_s"),
+    *("quality_tokens", "kl", "top1_agreement"),
 )
+_FACTS = ("kv_type_used", "expert_slots", "quality_reference")
 
 
 def plain(value: Any) -> Any:
@@ -60,8 +63,9 @@ def rounds_of(trials: Any) -> Rounds:
 
 
 def profile_of(trials: pd.DataFrame, bandwidth: float) -> list[dict[str, Any]]:
-    costs = {p: Cost(float(trials[f"phase_{p}_s"].sum()), int(trials[f"phase_{p}_bytes"].sum())) for p in PROFILED}
-    return profile_rows(costs, int((trials.token_ids.map(len) - 1).sum()), bandwidth)
+    phases = [phase for phase in PROFILED if trials[f"phase_{phase}_s"].notna().any()]
+    costs = {p: Cost(float(trials[f"phase_{p}_s"].sum()), int(trials[f"phase_{p}_bytes"].sum())) for p in phases}
+    return profile_rows(costs, int((trials.token_ids.map(len) - 1 + trials.companion_tokens).sum()), bandwidth)
 
 
 def _by_window(own: Columns) -> list[float]:
@@ -79,16 +83,36 @@ def _largest(values: NDArray[Any]) -> float | None:
     return plain(np.fmax.reduce(values.astype(float), initial=np.nan))  # type: ignore[no-any-return]
 
 
+def _share(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None
+
+
+def _streaming(own: Columns, decoded: int) -> dict[str, float | None]:
+    hits, misses, read, wait_s = (
+        np.nansum(own[f"expert_{n}"].astype(float)) for n in ("hits", "misses", "bytes", "wait_s")
+    )
+    figures = {"expert_hit_rate": _share(hits, hits + misses), "expert_mb_per_token": _share(read / 1e6, decoded)}
+    figures |= {"expert_wait_share": _share(wait_s, own["decode_s"].sum())}
+    return figures if hits + misses else dict.fromkeys(figures)
+
+
+def _quality(own: Columns) -> dict[str, float | None]:
+    tokens = own["quality_tokens"].astype(float)
+    means = {name: np.nansum(tokens * own[name].astype(float)) for name in ("kl", "top1_agreement")}
+    return {"quality_tokens": int(np.nansum(tokens))} | {n: _share(v, np.nansum(tokens)) for n, v in means.items()}
+
+
 def _figures(own: Columns, rounds: Rounds, depth: int) -> dict[str, Any]:
     speedup, interval, over = paired_ratio(own["decode_tok_s"], own["plain_tok_s"], own["prompt_index"], own["repeat"])
     paired = [pair for pair in zip(own["token_ids"], own["plain_ids"], strict=True) if np.ndim(pair[1])]
     seconds, fourgrams, count = own["decode_s"].sum(), own["all_4grams"].sum(), len(own["decode_s"])
     tokens = sum(map(len, own["token_ids"]))
+    decoded = tokens - count + int(own["companion_tokens"].sum())
     return {
         "drafts": depth,
         "trials": count,
         "tokens": tokens,
-        "decode_tok_s": float((tokens - count) / seconds) if seconds else None,
+        "decode_tok_s": _share(decoded, seconds),
         "speedup": speedup,
         "speedup_ci": interval,
         "speedup_ci_over": over,
@@ -100,6 +124,8 @@ def _figures(own: Columns, rounds: Rounds, depth: int) -> dict[str, Any]:
         "prefill_s": plain(own["prefill_s"].astype(float).mean()) if count else None,
         "peak_rss_mb": _largest(own["peak_rss_mb"]),
         "peak_mlx_mb": _largest(own["peak_mlx_mb"]),
+        **_streaming(own, decoded),
+        **_quality(own),
     }
 
 
@@ -121,12 +147,12 @@ def _groups(trials: pd.DataFrame, by: Sequence[str]) -> Iterator[NDArray[Any]]:
 def arm_rows(trials: pd.DataFrame, by: Sequence[str] = ()) -> list[dict[str, Any]]:
     trials = checked(trials)
     columns, costs, rows = _with_baselines(trials), family_costs(trials), []
-    named = {name: trials[name].to_numpy() for name in dict.fromkeys((*_SETTINGS, *by))}
+    named = {name: trials[name].to_numpy() for name in dict.fromkeys((*_SETTINGS, *_FACTS, *by))}
     reasons, usable = trials.excluded.to_numpy(), trials.excluded.isna().to_numpy()
     for group in _groups(trials, by):
         kept = group[usable[group]]
         row = {name: plain(values[(kept if len(kept) else group)[0]]) for name, values in named.items()}
-        row |= {name: int(row[name]) for name in ("threads", "context_length") if row[name] is not None}
+        row |= {name: int(row[name]) for name in ("threads", "context_length", "expert_slots") if row[name] is not None}
         own, depth = {name: values[kept] for name, values in columns.items()}, row["block_size"] - 1
         rounds, cost = rounds_of(own), costs.get((row["model"], row["family"])) if depth else None
         greedy_head = row["drafter"] == "head" and not row["temperature"] and row["policy"] == "fixed"

@@ -73,6 +73,17 @@ def window_rows(arms: list[Row]) -> Table:
     return tabulate([arm for arm in arms if arm["tok_s_by_1000"]], {"arm": "arm", **speeds})
 
 
+def streaming_rows(arms: list[Row]) -> Table:
+    columns = {"arm": "arm", "slots": "expert_slots", "hit rate": "expert_hit_rate:.2f"}
+    columns |= {"MB read/token": "expert_mb_per_token:.1f", "time waiting": "expert_wait_share:.0%"}
+    return tabulate([arm for arm in arms if arm["expert_slots"]], columns)
+
+
+def quality_rows(arms: list[Row]) -> Table:
+    columns = {"arm": "family", "against": "quality_reference", "KV": "kv_type_used", "tokens": "quality_tokens"}
+    return tabulate([a for a in arms if a["quality_tokens"]], columns | {"KL": "kl:.2g", "top-1": "top1_agreement:.1%"})
+
+
 def resource_rows(arms: list[Row]) -> Table:
     counts = {"trials": "trials", "left out": lambda arm: str(sum(arm["excluded"].values()))}
     memory = {"peak resident MB": "peak_rss_mb:.0f", "peak MLX MB": "peak_mlx_mb:.0f"}
@@ -84,6 +95,7 @@ def prediction_table(rows: list[Row]) -> Table:
         rows,
         {"arm": "family", "block": "block_size", "drafts": "drafts"}
         | {f"{phase} ms": f"{phase}_ms:.2f" for phase in ("draft", "verify", "rollback")}
+        | ({"disk ms": "disk_ms:.2f"} if any(row["disk_ms"] for row in rows) else {})
         | {"experts": "distinct_experts:.1f", "cost": "cost:.2f", "break-even": "break_even:.2f"}
         | {"accept rate": "acceptance_rate:.2f", "from": "acceptance_from"}
         | {"predicted": lambda row: "best: " * row["best"] + figure(row["predicted_speedup"])}
@@ -151,6 +163,14 @@ def footnotes(arms: list[Row]) -> list[str]:
     notes.append(
         "identical: outputs equal to plain decoding's. repeats: 4-grams of tokens that an output had already used."
     )
+    if any(arm["batch_size"] > 1 for arm in arms):
+        notes.append("A batch's tok/s is the total of its sequences.")
+    changed = {(arm["kv_type"], arm["kv_type_used"]) for arm in arms if "turbo" in arm["kv_type"] and arm["trials"]}
+    notes += [
+        f"KV {asked} ran as {used} (keys/values)."
+        for asked, used in sorted(changed)
+        if "/" not in asked and "q8_0" in used
+    ]
     if any(arm["verifier"] != "coupled" for arm in arms):
         notes.append("Only the coupled verifier samples the same text as plain decoding.")
     if any((arm["repeated_4grams"] or 0) >= _LOOPING for arm in arms):

@@ -1,14 +1,17 @@
 """One trial: a job and a loaded model in, and what was measured out."""
 
 import warnings
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from mtp import Model, MtpError, load
-from mtp.generation import Generation
+from mtp.generation import Generation, decode_round
+from mtp.prompts import Prompt
 
-from . import hardware, recording
+from . import hardware, quality, recording
 from .arms import LOADING, SAMPLING, Arm
 from .config import ROLES
 from .config_file import Plugins
@@ -21,13 +24,16 @@ _WARM_UP_TOKENS, _WARM_UP_PROMPT = 16, 64
 class Job:
     arm: Arm
     source: str  # the arm's model, or where its cast is
-    opening: Content  # the first turn
-    content: Content
+    prompt: Prompt
+    content: Content  # the conversation up to this turn
     padding: str
     seed: int
     record: int = 0  # depths, for the untimed passes
     calibrate: int = 0
     keep_pieces: bool = False
+    companions: Sequence[Prompt] = ()  # the rest of its batch
+    reference: str | None = None  # a file of logits to score against
+    writes_reference: bool = False  # it makes that file, and is no trial
 
 
 def repeated_fourgrams(tokens: Sequence[int]) -> tuple[int, int]:
@@ -68,6 +74,20 @@ def _outputs(model: Model, generation: Generation, keep_pieces: bool) -> dict[st
     return row
 
 
+def _run_beside(generation: Generation, companions: Sequence[Generation]) -> int:
+    """Returns the tokens that the companions decoded meanwhile."""
+    batch = [generation, *companions]
+    with generation.model._target.ops.running():
+        for each in batch:
+            deque(each.prefill(), 0)
+        with generation.profiled():
+            while not generation.done:
+                decode_round([each for each in batch if not each.done])
+                for each in batch:
+                    each.raise_failure()
+    return sum(len(each.token_ids) - 1 for each in companions)
+
+
 class Host:
     """Holds one loaded model in this process, for the arms that can share it."""
 
@@ -81,12 +101,15 @@ class Host:
     def model(self, job: Job) -> Model:
         if self._model is None:
             self._model = load(job.source, **{k: getattr(job.arm, k) for k in LOADING if k not in ("model", "cast")})
+            checkpoint, streamed = self._model._checkpoint, bool(job.arm.expert_cache)
+            if streamed and checkpoint.digest:  # which maps a little of every layer's experts
+                checkpoint.release_pages()
             if self._model.backend == "cpu":
-                self._model._checkpoint.touch_pages()
+                checkpoint.touch_pages(streamed)
         return self._model
 
     def prompt_ids(self, job: Job) -> list[int]:
-        return token_ids(self.model(job)._checkpoint, job.arm, job.opening, job.content, job.padding)
+        return token_ids(self.model(job)._checkpoint, job.arm, job.prompt, job.content, job.padding)
 
     def generation(self, job: Job, ids: list[int], **changes: Any) -> Generation:
         arm = job.arm
@@ -100,7 +123,14 @@ class Host:
                 self._draft_models[arm.draft_model] = load(arm.draft_model, **alike)
             options["draft_model"] = self._draft_models[arm.draft_model]
         self.model(job)._learnt = self._learnt.setdefault(arm, {})
-        return Generation(self.model(job), ids, seed=job.seed, **options | changes)
+        return Generation(self.model(job), ids, **options | {"seed": job.seed} | changes)
+
+    def _companions(self, job: Job) -> list[Generation]:
+        """They go on past their stop tokens, so that the batch stays full."""
+        checkpoint, arm = self.model(job)._checkpoint, job.arm
+        endless = {"ignore_eos": True, "max_tokens": arm.max_tokens * (arm.block_size or 1)}
+        prompts = (token_ids(checkpoint, arm, prompt, prompt.content, job.padding) for prompt in job.companions)
+        return [self.generation(job, ids, seed=job.seed + at, **endless) for at, ids in enumerate(prompts, 1)]
 
     def _measure(self, job: Job) -> dict[str, Any]:
         model, ids, arm = self.model(job), self.prompt_ids(job), job.arm
@@ -108,18 +138,27 @@ class Host:
         def start(**changes: Any) -> Generation:
             return self.generation(job, ids, **changes)
 
+        if job.reference and job.writes_reference:
+            answer = start(max_tokens=min(arm.max_tokens, quality.MOST_TOKENS)).run().token_ids
+            quality.write_reference(model, ids, answer, Path(job.reference))
+            return {"status": "ok"}
         if arm not in self._warm:
             tokens = min(_WARM_UP_TOKENS, arm.max_tokens)
             self.generation(job, ids[-_WARM_UP_PROMPT:], max_tokens=tokens, ignore_eos=True).run()
             self._warm.add(arm)
-        generation, ops = start(), model._target.ops
+        generation, companions, ops = start(), self._companions(job), model._target.ops
         ops.take_peak_bytes()
         with hardware.watching() as watched:
-            generation.run()
+            beside = _run_beside(generation, companions)
         peak = ops.take_peak_bytes()
         row = {"status": "ok", **_outputs(model, generation, job.keep_pieces), **watched}
         row["peak_mlx_mb"] = None if peak is None else peak / 1e6
-        del generation
+        row["companion_tokens"] = beside
+        if beside:
+            row["decode_tok_s"] += beside / row["decode_s"]
+        del generation, companions
+        if job.reference:
+            row |= quality.against_reference(model, Path(job.reference))
         if job.record:
             row |= recording.trace(model, start, job.record)
         if job.calibrate:

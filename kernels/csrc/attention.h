@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine.h"
+#include "kv_format.h"
 
 namespace mtp {
 
@@ -18,13 +18,15 @@ struct Attention {
 
 // One sequence's keys and values, in pages, so that growing copies nothing. A query attends to each
 // page separately and the parts are merged in order: its result depends on its position alone.
+// A copy of a cache shares its pages until either writes to one.
 class KvCache {
  public:
-  KvCache(std::shared_ptr<const Attention> layer, Encoding type);
-  KvCache(const KvCache&) = delete;
+  KvCache(std::shared_ptr<const Attention> layer, std::string_view key_type, std::string_view value_type);
   const Attention& layer() const { return *layer_; }
   int64_t length() const { return length_; }
   void truncate(int64_t length);
+  int64_t page_bytes() const { return layer_->kv_heads * kPage * (keys_.row_bytes() + values_.row_bytes()); }
+  std::vector<uintptr_t> page_addresses() const;
 
   // Appends `rows` keys and values, then attends for the last `queries` of those rows.
   void forward(Engine& engine, int rows, const float* k, const float* v, int queries, const float* q, float* out);
@@ -33,14 +35,20 @@ class KvCache {
 
  private:
   static constexpr int kPage = 256;
-  Matrix view(int64_t page, int kv_head, bool values) const;
-  void attend(Engine& engine, int64_t first_position, int rows, const float* queries, float* out);
+  struct Scratch;
+  const KvFormat& format(bool values) const { return values ? values_ : keys_; }
+  uint8_t* address(int64_t position, int kv_head, bool values) const;
+  Matrix floats(const Kernels& kernels, int64_t position, int count, int kv_head, bool values, float* tile) const;
+  void own_pages(int64_t end);
+  void attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head, int64_t position,
+                   int rows, const float* queries, float* parts) const;
+  void attend(Engine& engine, int64_t first_position, int rows, const float* queries, float* out) const;
 
   std::shared_ptr<const Attention> layer_;
-  const Encoding type_;
-  const int padded_;
+  KvFormat keys_, values_;
+  int padded_, part_size_;  // a part is a page's mixed values, then its top score and its sum of weights
   int64_t length_ = 0;
-  std::vector<Buffer<uint8_t>> pages_;  // each [kv heads, keys then values, kPage, padded_]
+  std::vector<std::shared_ptr<uint8_t[]>> pages_;  // each [kv heads, keys then values, kPage, row bytes]
 };
 
 }  // namespace mtp

@@ -1,6 +1,7 @@
 // The Python module. Every size is checked here, or by the operation, before a kernel sees a pointer.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -10,6 +11,7 @@
 #include <chrono>
 
 #include "attention.h"
+#include "bus_guard.h"
 #include "dispatch.h"
 #include "encodings.h"
 #include "feed_forward.h"
@@ -25,6 +27,8 @@ using Rows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu
 using Row = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Ids = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Raw = nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>;  // [matrices, rows, bytes]
+using Span = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Allocations = std::map<uintptr_t, size_t>;
 using Output = nb::ndarray<nb::numpy, float>;
 
 constexpr size_t kMaxSize = 1 << 24;  // of any one axis, which keeps index arithmetic in range
@@ -232,6 +236,26 @@ Output sparse_mlp(Engine& engine, const Rows& rows, int top_k, const Stack& rout
   return out;
 }
 
+auto route(Engine& engine, const Rows& rows, size_t top_k) {
+  const Input logits = input(rows);
+  const int k = checked(top_k, logits.columns);
+  std::pair out{make_array<int32_t>({rows.shape(0), top_k}), make_array({rows.shape(0), top_k})};
+  Operation operation(engine);
+  choose_experts(engine, logits.data, logits.rows, logits.columns, k, out.first.data(), out.second.data());
+  return out;
+}
+
+Output mix_experts(Engine& engine, const Rows& shared, const Rows& gate, const Rows& shares, const Rows& results) {
+  const Input x = input(shared);
+  const int k = checked(shares.shape(1));
+  Output out = make_array({shared.shape(0), shared.shape(1)});
+  Operation operation(engine);
+  std::copy_n(x.data, shared.size(), out.data());
+  add_experts(engine, x.rows, x.columns, k, shaped(gate, x.rows, 1), shaped(shares, x.rows, k),
+              shaped(results, size_t(x.rows) * k, x.columns), out.data());
+  return out;
+}
+
 Output gated_delta(Engine& engine, GatedDeltaState& state, const Rows& qkv, const Rows& z, const Rows& a, const Rows& b,
                    bool speculative) {
   const GatedDelta& l = state.layer();
@@ -253,7 +277,7 @@ Output attention(Engine& engine, KvCache& cache, const Rows& q, const Rows& k, c
   return out;
 }
 
-void read_all(Engine& engine, const nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>& data) {
+void read_all(Engine& engine, const Span& data) {
   constexpr int64_t kEach = 1 << 20;
   const int64_t size = data.shape(0);
   Operation operation(engine);
@@ -287,6 +311,9 @@ void bind_layers(nb::module_& m) {
       .def("__init__",
            [](GatedDeltaState* self, std::shared_ptr<GatedDelta> layer) { new (self) GatedDeltaState(layer); })
       .def("commit", &GatedDeltaState::commit)
+      .def("copy", [](const GatedDeltaState& self) { return GatedDeltaState(self); })
+      .def("allocations",
+           [](const GatedDeltaState& self) { return Allocations{{reinterpret_cast<uintptr_t>(&self), self.bytes()}}; })
       .def("read", [](const GatedDeltaState& self, Engine& engine) {
         const GatedDelta& l = self.layer();
         std::pair out{make_array({size_t(l.value_heads), size_t(l.key_size), size_t(l.value_size)}),
@@ -314,8 +341,15 @@ void bind_layers(nb::module_& m) {
         new (self) Attention(std::move(l));
       });
   nb::class_<KvCache>(m, "KvCache")
-      .def("__init__", [](KvCache* self, std::shared_ptr<Attention> layer,
-                          const std::string& type) { new (self) KvCache(layer, float_type_named(type)); })
+      .def("__init__", [](KvCache* self, std::shared_ptr<Attention> layer, const std::string& keys,
+                          const std::string& values) { new (self) KvCache(layer, keys, values); })
+      .def("copy", [](const KvCache& self) { return KvCache(self); })
+      .def("allocations",
+           [](const KvCache& self) {
+             Allocations pages;
+             for (uintptr_t address : self.page_addresses()) pages[address] = self.page_bytes();
+             return pages;
+           })
       .def_prop_ro("length", &KvCache::length)
       .def("truncate", &KvCache::truncate)
       .def("read", [](const KvCache& self, const Engine& engine) {
@@ -365,6 +399,8 @@ NB_MODULE(_native, m) {
       .def("likely_scores", likely_scores)
       .def("mlp", dense_mlp)
       .def("moe", sparse_mlp)
+      .def("route", route)
+      .def("mix_experts", mix_experts)
       .def("gated_delta", gated_delta)
       .def("attention", attention)
       .def("read_all", read_all);
@@ -381,6 +417,12 @@ NB_MODULE(_native, m) {
                                  {first, first + directions.size()});
           },
           nb::keep_alive<1, 3>());
+
+  nb::class_<BusGuard>(m, "BusGuard")
+      .def(
+          "__init__", [](BusGuard* self, const Span& mapped) { new (self) BusGuard(mapped.data(), mapped.size()); },
+          nb::keep_alive<1, 2>())
+      .def_prop_ro("tripped", &BusGuard::tripped);
 
   bind_layers(m);
 }

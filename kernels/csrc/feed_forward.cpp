@@ -71,9 +71,7 @@ void moe(Engine& engine, Input x, const Moe& w, float* out) {
 
   int *chosen = arena.take<int>(pairs), *by_expert = arena.take<int>(pairs), *sources = arena.take<int>(pairs);
   float* weights = arena.take<float>(pairs);
-  engine.for_rows(rows, 4 * experts, [&](int64_t row) {
-    route(engine.kernels, logits + row * experts, experts, k, chosen + row * k, weights + row * k);
-  });
+  choose_experts(engine, logits, rows, experts, k, chosen, weights);
   std::iota(by_expert, by_expert + pairs, 0);
   std::sort(by_expert, by_expert + pairs,
             [&](int a, int b) { return std::pair(chosen[a], a) < std::pair(chosen[b], b); });
@@ -92,7 +90,6 @@ void moe(Engine& engine, Input x, const Moe& w, float* out) {
     products.push_back(
         engine.product(w.experts.gate[expert], x, routed.gate, count, sources + first, by_expert + first));
     products.push_back(engine.product(w.experts.up[expert], x, routed.up, count, sources + first, by_expert + first));
-    ++engine.experts_read;
   });
   engine.run(products);
   shared.activate(engine);
@@ -105,11 +102,24 @@ void moe(Engine& engine, Input x, const Moe& w, float* out) {
         engine.product(w.experts.down[expert], routed.input, results, count, by_expert + first, by_expert + first));
   });
   engine.run(products);
+  add_experts(engine, rows, width, k, shared_logits, weights, results, out);
+}
 
+void choose_experts(Engine& engine, const float* logits, int rows, int experts, int k, int* chosen, float* shares) {
+  engine.for_rows(rows, 4 * experts, [&](int64_t row) {
+    route(engine.kernels, logits + row * experts, experts, k, chosen + row * k, shares + row * k);
+  });
+  std::vector<bool> seen(experts);
+  for (int64_t pair = 0; pair < int64_t(rows) * k; ++pair) seen[chosen[pair]] = true;
+  engine.experts_read += std::count(seen.begin(), seen.end(), true);
+}
+
+void add_experts(Engine& engine, int rows, int width, int k, const float* shared_logits, const float* shares,
+                 const float* results, float* out) {
   engine.for_rows(rows, int64_t(k) * width, [&](int64_t row) {
     float keep = 1 / (1 + std::exp(-shared_logits[row]));
     for (int64_t pair = row * k; pair < (row + 1) * k; ++pair, keep = 1) {
-      engine.kernels.blend(keep, out + row * width, weights[pair], results + pair * width, width);
+      engine.kernels.blend(keep, out + row * width, shares[pair], results + pair * width, width);
     }
     engine.round(out + row * width, width);
   });

@@ -23,4 +23,10 @@ struct Moe {
 void mlp(Engine& engine, Input x, const Mlp& weights, float* out);
 void moe(Engine& engine, Input x, const Moe& weights, float* out);
 
+// The first and last steps of `moe`, for a caller that runs the experts itself. `chosen` and `shares`
+// are [rows, k], and `results` has a row for each. `out` holds the shared expert's result, and gets the sum.
+void choose_experts(Engine& engine, const float* logits, int rows, int experts, int k, int* chosen, float* shares);
+void add_experts(Engine& engine, int rows, int width, int k, const float* shared_logits, const float* shares,
+                 const float* results, float* out);
+
 }  // namespace mtp

@@ -15,8 +15,23 @@ float decay_factor(float rate, float step) {
 
 GatedDeltaState::GatedDeltaState(std::shared_ptr<const GatedDelta> layer)
     : layer_(std::move(layer)),
-      state_(allocate_zeros<float>(size_t(layer_->value_heads) * layer_->tiles() * layer_->key_size * kStateTile)),
+      state_(allocate_zeros<float>(layer_->state_floats())),
       inputs_(size_t(layer_->taps - 1) * layer_->channels()) {}
+
+GatedDeltaState::GatedDeltaState(const GatedDeltaState& other)
+    : layer_(other.layer_),
+      state_(allocate<float>(layer_->state_floats())),
+      tape_(other.tape_),
+      taped_(other.taped_),
+      committed_(other.committed_),
+      open_(other.open_),
+      inputs_(other.inputs_) {
+  std::copy_n(other.state_.get(), layer_->state_floats(), state_.get());
+}
+
+size_t GatedDeltaState::bytes() const {
+  return sizeof(float) * (layer_->state_floats() + inputs_.size() + tape_.keys.size() + tape_.deltas.size());
+}
 
 int GatedDeltaState::value_head(int key_head, int index) const {
   const GatedDelta& l = *layer_;

@@ -14,6 +14,7 @@ struct GatedDelta {
 
   int channels() const { return 2 * key_heads * key_size + value_heads * value_size; }
   int tiles() const { return int(ceil_div(value_size, kStateTile)); }
+  size_t state_floats() const { return size_t(value_heads) * tiles() * key_size * kStateTile; }
 };
 
 // One sequence's state: S, a tape of rank-one updates that S has not taken yet, and conv inputs.
@@ -22,7 +23,9 @@ struct GatedDelta {
 class GatedDeltaState {
  public:
   explicit GatedDeltaState(std::shared_ptr<const GatedDelta> layer);
+  GatedDeltaState(const GatedDeltaState& other);
   const GatedDelta& layer() const { return *layer_; }
+  size_t bytes() const;
 
   // Inputs are [rows, channels], [rows, value width] and twice [rows, value heads].
   void forward(Engine& engine, int rows, const float* qkv, const float* z, const float* a, const float* b,

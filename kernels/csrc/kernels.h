@@ -31,6 +31,12 @@ constexpr int kMaxPackedColumns = 65536;
 constexpr int kStateTile = 32;  // value columns of a GDN state that are updated together
 constexpr int kValueTile = 64;  // attention values are padded to a multiple of this
 
+enum class KvType { Float, Q8_0, Q4_0, Turbo4, Turbo3 };
+constexpr int kKvBlock = 32;
+// The positive halves of the Lloyd-Max codebooks for a unit normal, padded to the widest vector.
+constexpr float kTurbo3Levels[16] = {0.2451f, 0.7560f, 1.3439f, 2.1519f};
+constexpr float kTurbo4Levels[16] = {0.1284f, 0.3880f, 0.6568f, 0.9423f, 1.2562f, 1.6180f, 2.0690f, 2.7326f};
+
 // A view of [rows, columns] weights. Nothing need be aligned.
 struct Matrix {
   Encoding encoding;
@@ -91,9 +97,10 @@ struct Kernels {
   // the result: recalled = S^T key, queried = S^T query. A null update only reads `from`.
   void (*advance_tile)(const float* from, float* to, int keys, const Update* update, const float* key,
                        const float* query, float* recalled, float* queried);
-  // out[h] = sum over t < count of weights[h][t] * values[t], for each of `heads`.
+  // out[h] += sum over t < count of weights[h][t] * values[t], for each of `heads`.
   void (*mix_values)(const Matrix& values, int count, const float* weights, int weight_stride, float* out,
                      int out_stride, int heads);
+  void (*unpack_kv_rows)(KvType type, const uint8_t* packed, int rows, int size, float* out, int out_stride);
 
   uint64_t (*read_all)(const uint8_t* data, size_t bytes);  // for measuring bandwidth
 };

@@ -1,14 +1,16 @@
 """Gated DeltaNet and attention on MLX, with their state."""
 
+import copy
 from functools import partial
 
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_update
 
+from .mlx_kv import Store, codec
 from .ops import Array, AttentionSpec, GatedDeltaSpec
 from .weights import Floats, round_to
 
-_KV_STEP = 256
+_MOST_SCORES = 2**21  # per head at a time, where MLX has no fused kernel and builds them all
 
 
 def device_gamma(values: Floats, dtype: str) -> Array:
@@ -60,6 +62,12 @@ class GatedDeltaState:
     def arrays(self) -> list[Array]:
         return [self.memory, self.window]
 
+    def copy(self) -> "GatedDeltaState":
+        return copy.copy(self)  # its arrays are replaced, never written to
+
+    def allocations(self) -> dict[int, int]:
+        return {id(array): array.nbytes for array in self.arrays()}
+
     def _recur(self, inputs: list[Array]) -> tuple[Array, Array]:
         outputs, memory = gated_delta_update(*inputs, self.layer.a_log, self.layer.dt_bias, self.memory)
         return outputs, memory
@@ -101,6 +109,7 @@ class AttentionLayer:
             None if norm is None else device_gamma(norm, dtype) for norm in (spec.query_norm, spec.key_norm)
         )
         self.periods = mx.array(1 / spec.frequencies)  # what MLX calls `freqs`
+        self.codecs = [codec(name, spec.size) for name in spec.stored or (dtype, dtype)]
 
     def place(self, heads: Array, gamma: Array | None, position: int) -> Array:
         """[rows, heads, size] to [1, heads, rows, size], normed and rotated."""
@@ -120,30 +129,45 @@ class KvCache:
     def __init__(self, layer: AttentionLayer) -> None:
         self.layer = layer
         self.length = 0
-        self.keys, self.values = (mx.zeros((1, layer.spec.kv_heads, 0, layer.spec.size), layer.dtype) for _ in "kv")
+        self.keys, self.values = map(Store, layer.codecs)
 
     def arrays(self) -> list[Array]:
-        return [self.keys, self.values]
+        return self.keys.arrays + self.values.arrays
 
     def truncate(self, length: int) -> None:
         self.length = length
 
+    def copy(self) -> "KvCache":
+        other = copy.copy(self)
+        other.keys, other.values = self.keys.copy(), self.values.copy()
+        return other
+
+    def allocations(self) -> dict[int, int]:
+        return {id(array): array.nbytes for array in self.arrays()}
+
     def forward(self, q: Array, k: Array, v: Array) -> Array:
         layer, spec = self.layer, self.layer.spec
-        start, end, queries = self.length, self.length + k.shape[0], q.shape[0]
-        if (missing := end - self.keys.shape[2]) > 0:
-            more = mx.zeros((1, spec.kv_heads, missing + -missing % _KV_STEP, spec.size), layer.dtype)
-            self.keys, self.values = (mx.concatenate([held, more], axis=2) for held in (self.keys, self.values))
-        self.keys[:, :, start:end] = layer.place(k.reshape(-1, spec.kv_heads, spec.size), layer.key_norm, start)
-        self.values[:, :, start:end] = v.reshape(-1, spec.kv_heads, spec.size).swapaxes(0, 1)[None]
+        start, end, count = self.length, self.length + k.shape[0], q.shape[0]
+        self.keys.write(start, layer.place(k.reshape(-1, spec.kv_heads, spec.size), layer.key_norm, start))
+        self.values.write(start, v.reshape(-1, spec.kv_heads, spec.size).swapaxes(0, 1)[None])
         self.length = end
 
-        q = q.reshape(queries, spec.heads, -1)
-        mixed = mx.fast.scaled_dot_product_attention(
-            layer.place(q[..., : spec.size], layer.query_norm, end - queries),
-            self.keys[:, :, :end],
-            self.values[:, :, :end],
-            scale=spec.size**-0.5,
-            mask="causal" if queries > 1 else None,
-        )[0].swapaxes(0, 1)
-        return (sigmoid_gate(q[..., spec.size :], mixed) if spec.gated else mixed).reshape(queries, -1)
+        q = q.reshape(count, spec.heads, -1)
+        queries = self.keys.codec.rotate(layer.place(q[..., : spec.size], layer.query_norm, end - count))
+        queries, keys, values = (x.astype(q.dtype) for x in (queries, self.keys.read(end), self.values.read(end)))
+        step, tiles = max(16, _MOST_SCORES // end), list[Array]()
+        for first in range(0, count, step):
+            some, seen = queries[:, :, first : first + step], min(end, end - count + first + step)
+            if tiles:
+                mx.eval(tiles[-1])  # so that two tiles' scores are never held together
+            tiles.append(
+                mx.fast.scaled_dot_product_attention(
+                    some,
+                    keys[:, :, :seen],
+                    values[:, :, :seen],
+                    scale=spec.size**-0.5,
+                    mask="causal" if some.shape[2] > 1 else None,
+                )
+            )
+        mixed = self.values.codec.rotate(mx.concatenate(tiles, axis=2), back=True).astype(q.dtype)[0].swapaxes(0, 1)
+        return (sigmoid_gate(q[..., spec.size :], mixed) if spec.gated else mixed).reshape(count, -1)

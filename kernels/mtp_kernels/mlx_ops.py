@@ -9,7 +9,7 @@ import numpy as np
 
 from . import mlx_mixers as mixers
 from .mlx_weights import device_matrix
-from .ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Mlp, Moe, Ops
+from .ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops
 from .weights import Floats, Stack
 
 _SORT_FROM = 64  # (row, expert) pairs; from here on, gathering in expert order repays the sort
@@ -68,7 +68,8 @@ class MlxOps(Ops):
     def read_state(self, state: Any) -> tuple[Floats, Floats]:
         if isinstance(state, mixers.GatedDeltaState):
             return self.read_floats(state.memory[0].swapaxes(1, 2)), self.read_floats(state.window)
-        return self.read_floats(state.keys[0, :, : state.length]), self.read_floats(state.values[0, :, : state.length])
+        keys, values = (s.codec.rotate(s.read(state.length), back=True)[0] for s in (state.keys, state.values))
+        return self.read_floats(keys), self.read_floats(values)
 
     def start(self, *arrays: Array) -> None:
         mx.async_eval(*arrays)
@@ -113,11 +114,22 @@ class MlxOps(Ops):
     def mlp(self, x: Array, weights: Mlp) -> Array:
         return weights.down.times(mixers.silu_gate(weights.gate.times(x), weights.up.times(x)))
 
-    def moe(self, x: Array, weights: Moe) -> Array:
-        k, logits = weights.top_k, weights.router.times(x)
-        chosen = mx.argpartition(-logits, k - 1, axis=-1)[:, :k]
-        shares = mx.softmax(mx.take_along_axis(logits, chosen, axis=-1), axis=-1, precise=True)
+    def _choose(self, x: Array, weights: Moe) -> tuple[Array, Array]:
+        logits = weights.router.times(x)
+        chosen = mx.argpartition(-logits, weights.top_k - 1, axis=-1)[:, : weights.top_k]
+        return chosen, mx.softmax(mx.take_along_axis(logits, chosen, axis=-1), axis=-1, precise=True)
 
+    def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
+        chosen, shares = self._choose(x, weights)
+        return np.array(chosen).astype(np.int32), shares
+
+    def mix_experts(self, x: Array, weights: Moe, shared: Array, shares: Array, results: Array) -> Array:
+        routed = (results.reshape(*shares.shape, -1) * shares[..., None]).sum(1)
+        return routed + mixers.sigmoid_gate(weights.shared_gate.times(x), shared)
+
+    def moe(self, x: Array, weights: Moe) -> Array:
+        assert weights.experts
+        k, (chosen, shares) = weights.top_k, self._choose(x, weights)
         is_sorted = chosen.size >= _SORT_FROM
         inputs, experts = x[:, None, None], chosen
         if is_sorted:
@@ -127,9 +139,7 @@ class MlxOps(Ops):
         results = weights.experts.down.gather_times(mixers.silu_gate(gate, up), experts, is_sorted)
         if is_sorted:
             results = results[mx.argsort(order)]
-
-        routed = (results.reshape(*chosen.shape, -1) * shares[..., None]).sum(1)
-        return routed + mixers.sigmoid_gate(weights.shared_gate.times(x), self.mlp(x, weights.shared))
+        return self.mix_experts(x, weights, self.mlp(x, weights.shared), shares, results)
 
     def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
         return state.forward(qkv, z, a, b, speculative)

@@ -3,15 +3,15 @@
 Activations are float32 arrays whose values have been rounded to the back end's float type.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native  # type: ignore[attr-defined]
-from .ops import PHASES, Array, AttentionSpec, Cost, GatedDeltaSpec, Handle, Mlp, Moe, Ops, Shortlist
-from .weights import PACKED_GGUF_TYPES, Floats, Stack, matrices, parts
+from .ops import PHASES, Array, AttentionSpec, Cost, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops, Shortlist
+from .weights import PACKED_GGUF_TYPES, Floats, Stack, Weight, matrices, parts
 
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}
 
@@ -69,6 +69,14 @@ class NativeOps(Ops):
                     stack.append(self.dtype, part.columns, _as_bytes(packed.expand(self.dtype)))
         return stack
 
+    def reads_in_place(self, weight: Weight) -> bool:
+        has_kernel = weight.is_float or bool(weight.group) or weight.encoding in PACKED_GGUF_TYPES
+        return has_kernel and all(array.flags.c_contiguous for array in weight.arrays)
+
+    def guard(self, mapped: NDArray[np.uint8]) -> Callable[[], bool]:
+        guard = _native.BusGuard(mapped)
+        return lambda: guard.tripped
+
     def gated_delta_layer(self, spec: GatedDeltaSpec) -> Handle:
         sizes = (spec.key_heads, spec.value_heads, spec.key_size, spec.value_size)
         arrays = map(np.ascontiguousarray, (spec.conv.T, spec.decay_rate, spec.dt_bias, spec.norm))
@@ -77,13 +85,14 @@ class NativeOps(Ops):
     def attention_layer(self, spec: AttentionSpec) -> Handle:
         norms = [np.empty(0, np.float32) if norm is None else norm for norm in (spec.query_norm, spec.key_norm)]
         sizes = (spec.heads, spec.kv_heads, spec.size)
-        return _native.Attention(*sizes, spec.gated, spec.interleaved, spec.eps, *norms, spec.frequencies)
+        layer = _native.Attention(*sizes, spec.gated, spec.interleaved, spec.eps, *norms, spec.frequencies)
+        return layer, *(spec.stored or (self.dtype, self.dtype))
 
     def gated_delta_state(self, layer: Handle) -> Any:
         return _native.GatedDeltaState(layer)
 
     def kv_cache(self, layer: Handle) -> Any:
-        return _native.KvCache(layer, self.dtype)
+        return _native.KvCache(*layer)
 
     def read_state(self, state: Any) -> tuple[Floats, Floats]:
         first, second = state.read(self._engine)
@@ -127,9 +136,17 @@ class NativeOps(Ops):
         return self._engine.mlp(x, *weights)
 
     def moe(self, x: Array, weights: Moe) -> Array:
+        assert weights.experts
         return self._engine.moe(
             x, weights.top_k, weights.router, *weights.experts, weights.shared_gate, *weights.shared
         )
+
+    def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
+        chosen, shares = self._engine.route(self.logits(x, weights.router), weights.top_k)
+        return chosen, shares
+
+    def mix_experts(self, x: Array, weights: Moe, shared: Array, shares: Array, results: Array) -> Array:
+        return self._engine.mix_experts(shared, self.linear(x, weights.shared_gate), shares, results)
 
     def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
         return self._engine.gated_delta(state, qkv, z, a, b, speculative)

@@ -1,15 +1,16 @@
 """The contract between a model and a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .weights import Floats, Stack, round_to
+from .kv_types import KvTypes
+from .weights import Floats, Stack, Weight, round_to
 
 Array = Any  # a back end's own: activations [rows, width] of its float type, or token ids [rows]
 Handle = Any  # weights as a back end holds them
@@ -47,6 +48,7 @@ class AttentionSpec:
     query_norm: Floats | None
     key_norm: Floats | None
     frequencies: Floats  # radians per position, for each rotated pair
+    stored: KvTypes | None = None  # None for the activations' type
 
 
 PHASES = ("gdn", "attention", "experts", "lm_head", "drafting")
@@ -66,17 +68,25 @@ class Mlp(NamedTuple):
 class Moe(NamedTuple):
     top_k: int
     router: Handle
-    experts: Mlp
+    experts: Mlp | None  # None if the caller runs them, between `route` and `mix_experts`
     shared_gate: Handle
     shared: Mlp
 
 
-class GatedDeltaState(Protocol):
+class LayerState(Protocol):
+    def copy(self) -> Self:
+        """What either then does leaves the other as it was. They may share memory."""
+
+    def allocations(self) -> Mapping[int, int]:
+        """Its memory, as bytes by an identity that is the same in the states that share them."""
+
+
+class GatedDeltaState(LayerState, Protocol):
     def commit(self, rows: int) -> None:
         """Keeps the first `rows` of the last pass, which was speculative."""
 
 
-class KvCache(Protocol):
+class KvCache(LayerState, Protocol):
     @property
     def length(self) -> int: ...
 
@@ -88,7 +98,7 @@ class Ops(ABC):
 
     name: str  # "cpu" or "mlx"
     simd: str  # the kernels that run: an instruction set, "numpy", "metal"...
-    dtype: str  # of activations and the KV cache
+    dtype: str  # of activations, and by default of the KV cache
     threads: int | None = None
     quantizes_activations = False  # to 8 bits, for packed weights
     lazy = False  # results are computed after the call that asks for them returns
@@ -118,6 +128,14 @@ class Ops(ABC):
 
     @abstractmethod
     def matrix(self, weight: Stack) -> Handle: ...
+
+    def reads_in_place(self, weight: Weight) -> bool:
+        """Whether `matrix` keeps the weight's own arrays, and so sees what is later written to them."""
+        return False
+
+    def guard(self, mapped: NDArray[np.uint8]) -> Callable[[], bool]:
+        """Turns a failed read of a mapped file from a crash into zeros. The result says if that has happened."""
+        return lambda: False
 
     def gamma(self, values: Floats) -> Handle:
         return np.ascontiguousarray(values)
@@ -212,6 +230,14 @@ class Ops(ABC):
 
     @abstractmethod
     def moe(self, x: Array, weights: Moe) -> Array: ...
+
+    def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
+        """The first step of `moe`: each row's experts, on the host, and their shares. Both are [rows, top_k]."""
+        raise NotImplementedError
+
+    def mix_experts(self, x: Array, weights: Moe, shared: Array, shares: Array, results: Array) -> Array:
+        """The last step of `moe`. `results` has a row for each of `shares`, and `shared` is the shared expert's."""
+        raise NotImplementedError
 
     @abstractmethod
     def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Mlp, Moe, Ops
+from .kv_types import as_stored
+from .ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops
 from .weights import Floats, Stack, Weight, matrices, round_to
 
 _DECODED_BYTES = 2**30  # weights are kept decoded up to this total, and decoded at each use beyond it
@@ -36,6 +37,12 @@ class _GatedDeltaState:
     def commit(self, rows: int) -> None:
         self.history = [self.history[rows]]
 
+    def copy(self) -> "_GatedDeltaState":
+        return _GatedDeltaState(self.spec, list(self.history))
+
+    def allocations(self) -> dict[int, int]:
+        return {id(array): array.nbytes for pair in self.history for array in pair}
+
 
 @dataclass
 class _KvCache:
@@ -49,6 +56,12 @@ class _KvCache:
 
     def truncate(self, length: int) -> None:
         del self.keys[length:], self.values[length:]
+
+    def copy(self) -> "_KvCache":
+        return _KvCache(self.spec, list(self.keys), list(self.values))
+
+    def allocations(self) -> dict[int, int]:
+        return {id(array): array.nbytes for array in self.keys + self.values}
 
 
 class ReferenceOps(Ops):
@@ -107,15 +120,23 @@ class ReferenceOps(Ops):
         gate, up = self.linear(x, weights.gate), self.linear(x, weights.up)
         return self.linear(self._round(gate * _sigmoid(gate) * up), weights.down)
 
-    def moe(self, x: Array, weights: Moe) -> Array:
+    def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
         logits = self.logits(x, weights.router)
-        chosen = np.argsort(-logits, axis=-1, kind="stable")[:, : weights.top_k]
+        chosen = np.argsort(-logits, axis=-1, kind="stable")[:, : weights.top_k].astype(np.int32)
+        return chosen, _softmax(np.take_along_axis(logits, chosen, -1))
+
+    def mix_experts(self, x: Array, weights: Moe, shared: Array, shares: Array, results: Array) -> Array:
+        routed = (results.reshape(*shares.shape, -1) * shares[..., None]).sum(1)
+        return self._round(routed + _sigmoid(self.linear(x, weights.shared_gate)) * shared)
+
+    def moe(self, x: Array, weights: Moe) -> Array:
+        assert weights.experts
+        chosen, shares = self.route(x, weights)
         results = np.empty((*chosen.shape, x.shape[1]), np.float32)
         for expert in np.unique(chosen):
             rows, ranks = np.nonzero(chosen == expert)
             results[rows, ranks] = self.mlp(x[rows], Mlp(*([stack[expert]] for stack in weights.experts)))
-        routed = (results * _softmax(np.take_along_axis(logits, chosen, -1))[..., None]).sum(1)
-        return self._round(routed + _sigmoid(self.linear(x, weights.shared_gate)) * self.mlp(x, weights.shared))
+        return self.mix_experts(x, weights, self.mlp(x, weights.shared), shares, results)
 
     def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
         spec: GatedDeltaSpec = state.spec
@@ -146,9 +167,11 @@ class ReferenceOps(Ops):
 
     def attention(self, cache: Any, *, q: Array, k: Array, v: Array) -> Array:
         spec: AttentionSpec = cache.spec
+        key_type, value_type = spec.stored or (self.dtype, self.dtype)
         for key, value in zip(k, v, strict=True):
-            cache.keys.append(self._place(spec, key.reshape(-1, spec.size), spec.key_norm, cache.length))
-            cache.values.append(value.reshape(-1, spec.size))
+            placed = self._place(spec, key.reshape(-1, spec.size), spec.key_norm, cache.length)
+            cache.keys.append(as_stored(placed, key_type))
+            cache.values.append(as_stored(value.reshape(-1, spec.size), value_type))
         keys, values = self.read_state(cache)
         outputs = []
         for position, row in enumerate(q.reshape(len(q), spec.heads, -1), cache.length - len(q)):

@@ -52,8 +52,12 @@ class Weight:
         return 0 if self.scales is None else self.columns // self.scales.shape[-1]
 
     @property
+    def arrays(self) -> list[NDArray[Any]]:
+        return [array for array in (self.data, self.scales, self.biases) if array is not None]
+
+    @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (self.data, self.scales, self.biases) if array is not None)
+        return sum(array.nbytes for array in self.arrays)
 
     def __getitem__(self, index: Any) -> "Weight":
         """Indexes any axes but the last."""

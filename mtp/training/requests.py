@@ -13,6 +13,7 @@ from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_runtime.checkpoint import Checkpoint
 
 from ..prompts import read_prompts
+from ..request import encode
 
 LEAST_PROMPTS = 16
 _LONGEST_PROMPT = 2048
@@ -63,13 +64,8 @@ class FilePrompts:
         tokenizer = checkpoint.tokenizer
         if tokenizer is None:
             raise MtpError(f"{checkpoint.path} has no tokenizer; add its tokenizer.json, or drop --prompts")
-        encoded = set()
-        for content in (prompt.content for prompt in read_prompts(path)):
-            if raw and isinstance(content, str):
-                encoded.add(tuple(tokenizer.encode(content)))
-            else:
-                messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-                encoded.add(tuple(tokenizer.chat(messages, thinking)))
+        listed = read_prompts(path)
+        encoded = {tuple(encode(checkpoint, p.content, raw or p.raw, thinking, p.variables)) for p in listed}
         limit = min(_LONGEST_PROMPT, checkpoint.config.context * 3 // 4)
         prompts = sorted(ids for ids in encoded if 0 < len(ids) <= limit)
         if len(prompts) < LEAST_PROMPTS:

@@ -51,10 +51,10 @@ class TorchOps(Ops):
     def activations(self, values: Floats) -> Tensor:
         return self._floats(values).to(self._type)
 
-    def gated_delta_state(self, layer: GatedDeltaSpec) -> BatchRecurrence:
+    def gated_delta_state(self, layer: GatedDeltaSpec) -> Any:
         return BatchRecurrence(layer, self.device)
 
-    def kv_cache(self, layer: AttentionSpec) -> BatchCache:
+    def kv_cache(self, layer: AttentionSpec) -> Any:
         return BatchCache(layer, self.device, self._type)
 
     def tokens(self, ids: Any) -> Tensor:
@@ -97,6 +97,7 @@ class TorchOps(Ops):
         return self.linear(functional.silu(self.linear(x, weights.gate)) * self.linear(x, weights.up), weights.down)
 
     def moe(self, x: Tensor, weights: Moe) -> Tensor:
+        assert weights.experts
         rows = x.flatten(0, -2)
         scores, chosen = self.logits(rows, weights.router).topk(weights.top_k)
         order = chosen.flatten().argsort(stable=True)

@@ -1,9 +1,7 @@
 """An opened checkpoint: headers and small tensors are read, and the rest is only mapped."""
 
-import contextlib
 import hashlib
 import mmap
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,6 +15,7 @@ from numpy.typing import NDArray
 from mtp_kernels.weights import Weight, parts
 
 from .config import ModelConfig
+from .pages import READ_IN, RELEASE, Place, advise, joined
 from .schema import Tensors
 from .tokenizer import Tokenizer
 
@@ -24,9 +23,11 @@ DROPPED_HEAD_NOTICE = "the config declares an MTP head, but its tensors were dro
 SYNTHETIC_NOTICE = (
     "this model is a synthetic stand-in: it shows cost, never language quality or a real head's acceptance"
 )
-# Linux's MADV_HUGEPAGE, MADV_POPULATE_READ and MADV_COLLAPSE, which Python does not always name. The last is for a file
-# that something else has already cached in small pages, whose address translation can halve a virtual machine's speed.
-_MAPPING_ADVICE = (14, 22, 25) if sys.platform == "linux" else (mmap.MADV_WILLNEED,)
+
+
+def is_routed(name: str) -> bool:
+    """Whether a tensor holds routed experts."""
+    return ".switch_mlp." in name
 
 
 @dataclass(frozen=True)
@@ -100,38 +101,36 @@ class Checkpoint:
         digest = hashlib.sha256(repr((self.config, self.head and self.head.wiring)).encode())
         for name, weight in self.weights():
             digest.update(f"{name} {weight.encoding} {weight.shape}".encode())
-            for array in (weight.data, weight.scales, weight.biases):
-                if array is not None:
-                    step = 1024 // array.itemsize
-                    for start in range(0, array.size, max(step, array.size // 16)):
-                        digest.update(array.flat[start : start + step].tobytes())
+            for array in weight.arrays:
+                step = 1024 // array.itemsize
+                for start in range(0, array.size, max(step, array.size // 16)):
+                    digest.update(array.flat[start : start + step].tobytes())
         return digest.hexdigest()
 
-    def _mappings(self) -> list[mmap.mmap]:
-        mappings = {}
-        for array in self.stored.values():
-            owner: Any = array
-            while isinstance(owner, np.ndarray):
-                owner = owner.base
-            mappings[id(owner)] = owner
-        return [mapping for mapping in mappings.values() if isinstance(mapping, mmap.mmap)]
+    def _is_sparse(self, name: str, experts: bool) -> bool:
+        return (experts and is_routed(name)) or (name.endswith("embed_tokens") and not self.config.tied)
 
-    def map_pages(self) -> None:
-        """Reads the weights in now, so that no timed token waits for a page fault."""
-        for mapping in self._mappings():
-            for advice in _MAPPING_ADVICE:
-                with contextlib.suppress(OSError):  # older kernels know only some of it
-                    mapping.madvise(advice)
+    def sparse_arrays(self, experts: bool = True) -> list[NDArray[Any]]:
+        """Those of which a token reads little: an embedding that is not also lm_head, and the routed experts."""
+        return [array for name, weight in self.weights() if self._is_sparse(name, experts) for array in weight.arrays]
 
-    def touch_pages(self) -> None:
+    def _places(self, streamed: bool) -> list[Place]:
+        if not streamed:
+            return joined(self.stored.values())
+        return joined(a for name, weight in self.weights() if not self._is_sparse(name, True) for a in weight.arrays)
+
+    def map_pages(self, streamed: bool = False) -> None:
+        """Reads the weights in now, so that no timed token waits for a page fault; if streamed, the shared ones."""
+        advise(self._places(streamed), READ_IN)
+
+    def touch_pages(self, streamed: bool = False) -> None:
         """A warm-up. In a virtual machine, the first access to a page that was just read in is slow."""
-        for mapping in self._mappings():
-            np.frombuffer(mapping, np.uint8)[:: mmap.PAGESIZE].max()
+        for place in self._places(streamed):
+            np.frombuffer(place.mapping, np.uint8)[place.start : place.end : mmap.PAGESIZE].max(initial=0)
 
     def release_pages(self) -> None:
         """Takes the mapped weights out of resident memory. They are read again if they are used."""
-        for mapping in self._mappings():
-            mapping.madvise(mmap.MADV_DONTNEED)
+        advise((place._replace(start=0, end=len(place.mapping)) for place in self._places(False)), RELEASE)
 
     def broken_tensor(self) -> str | None:
         """The first tensor that holds a NaN or an infinity. This reads the whole checkpoint."""

@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 from mtp_kernels.errors import MtpError
+from mtp_kernels.kv_types import KvTypes, row_bytes
 from mtp_kernels.weights import FLOAT_TYPES, PACKED_GGUF_TYPES, Weight
 
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, is_routed
 
 
 def size_text(size: float) -> str:
@@ -45,14 +46,23 @@ def loaded_bytes(weight: Weight, backend: str, dtype: str) -> int:
     )
 
 
-def weight_bytes(checkpoint: Checkpoint, backend: str, dtype: str) -> int:
-    return sum(loaded_bytes(weight, backend, dtype) for _, weight in checkpoint.weights())
+def slot_bytes(checkpoint: Checkpoint, backend: str, dtype: str) -> int:
+    """Of one routed expert in every layer, the head's included."""
+    routed = sum(loaded_bytes(weight, backend, dtype) for name, weight in checkpoint.weights() if is_routed(name))
+    return routed // checkpoint.config.moe.experts if checkpoint.config.moe else 0
 
 
-def state_bytes(checkpoint: Checkpoint, dtype: str, context: int) -> int:
+def weight_bytes(checkpoint: Checkpoint, backend: str, dtype: str, slots: int | None = None) -> int:
+    """With `slots`, only that many routed experts of each layer are held."""
+    whole, moe = sum(loaded_bytes(w, backend, dtype) for _, w in checkpoint.weights()), checkpoint.config.moe
+    return whole - (moe.experts - slots) * slot_bytes(checkpoint, backend, dtype) if slots and moe else whole
+
+
+def state_bytes(checkpoint: Checkpoint, dtype: str, context: int, stored: KvTypes | None = None) -> int:
     config, gdn = checkpoint.config, checkpoint.config.gated_delta
     caches = config.recurrent.count(False) + (checkpoint.head is not None)
-    keys_and_values = caches * context * 2 * config.kv_heads * config.head_size * FLOAT_TYPES[dtype].itemsize
+    pair = sum(row_bytes(name, config.head_size) for name in stored or (dtype, dtype))
+    keys_and_values = caches * context * config.kv_heads * pair
     recurrent = 4 * (gdn.value_width * gdn.key_size + gdn.channels * (gdn.taps - 1)) if gdn else 0
     return keys_and_values + recurrent * config.recurrent.count(True)
 
@@ -64,9 +74,7 @@ def bytes_per_token(checkpoint: Checkpoint) -> int:
         if name == "embed_tokens" and not config.tied:
             total += weight.nbytes / config.vocabulary
         elif not name.startswith("mtp."):
-            total += weight.nbytes * (
-                config.moe.top_k / config.moe.experts if config.moe and "switch_mlp" in name else 1
-            )
+            total += weight.nbytes * (config.moe.top_k / config.moe.experts if config.moe and is_routed(name) else 1)
     return round(total)
 
 
@@ -85,10 +93,21 @@ def expansion_notice(checkpoint: Checkpoint, backend: str, dtype: str) -> str | 
     )
 
 
-def refuse_oversized(checkpoint: Checkpoint, backend: str, dtype: str) -> None:
-    needed, limit = (weight_bytes(checkpoint, backend, dtype) + state_bytes(checkpoint, dtype, 1), memory_limit())
+def streaming_advice(checkpoint: Checkpoint, backend: str, dtype: str, limit: int) -> str | None:
+    """An expert cache with which the model would fit in that many bytes, if there is one."""
+    if moe := checkpoint.config.moe:
+        spare = 0.6 * limit - weight_bytes(checkpoint, backend, dtype, moe.top_k)  # the rest is for KV and the system
+        slots = min(moe.experts, moe.top_k + max(0, int(spare // slot_bytes(checkpoint, backend, dtype))))
+        if weight_bytes(checkpoint, backend, dtype, slots) < limit:
+            return f"stream its experts from disk with --expert-cache {slots}"
+    return None
+
+
+def refuse_oversized(checkpoint: Checkpoint, backend: str, dtype: str, slots: int | None = None) -> None:
+    needed, limit = weight_bytes(checkpoint, backend, dtype, slots) + state_bytes(checkpoint, dtype, 1), memory_limit()
     if needed > limit:
-        fix = expansion_notice(checkpoint, backend, dtype) or "use a smaller quantization or a larger machine"
+        fixes = (streaming_advice(checkpoint, backend, dtype, limit), expansion_notice(checkpoint, backend, dtype))
+        fix = "; ".join(filter(None, fixes)) or "use a smaller quantization or a larger machine"
         raise MtpError(
             f"{checkpoint.path} needs {size_text(needed)} of memory on {backend}, "
             f"but there is {size_text(limit)}; {fix}"

@@ -1,15 +1,19 @@
 """The model's layers, written once over a back end's operations."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mtp_kernels.kv_types import KvTypes
 from mtp_kernels.ops import Array, AttentionSpec, GatedDeltaSpec, Mlp, Moe, Ops
 
 from .config import ModelConfig
 from .schema import Tensors, floats
+from .state import Batch, State
+from .streaming.experts import ExpertStream, StreamedExperts
 
 
 class Tap(NamedTuple):
@@ -32,8 +36,26 @@ class Hidden(NamedTuple):
         return Hidden(self.normed[rows], self.residual[rows], taps)
 
 
+class Storage(NamedTuple):
+    """Ways to save memory."""
+
+    kv_types: KvTypes | None = None
+    stream: ExpertStream | None = None
+
+
+IN_MEMORY = Storage()
+Spans = Sequence[tuple[Any, slice]]  # each sequence's state in one layer, and its rows
+
+
+def _by_sequence(ops: Ops, mix: Callable[..., Array], spans: Spans, **inputs: Array) -> Array:
+    """Only the mixing of tokens is done a sequence at a time, and it reads no weights."""
+    if len(spans) == 1:
+        return mix(spans[0][0], **inputs)
+    return ops.join([mix(state, **{name: x[rows] for name, x in inputs.items()}) for state, rows in spans])
+
+
 class Attention:
-    def __init__(self, ops: Ops, config: ModelConfig, tensors: Tensors, prefix: str) -> None:
+    def __init__(self, ops: Ops, config: ModelConfig, tensors: Tensors, prefix: str, stored: KvTypes | None) -> None:
         self._ops = ops
         *self._inputs, self._output = (ops.matrix(tensors[f"{prefix}.{name}_proj"]) for name in "qkvo")
         self._biases = {n: ops.activations(floats(tensors, f"{prefix}.{n}_proj.bias")[None]) for n in config.biased}
@@ -48,18 +70,20 @@ class Attention:
             query_norm=floats(tensors, f"{prefix}.q_norm") if normed else None,
             key_norm=floats(tensors, f"{prefix}.k_norm") if normed else None,
             frequencies=config.frequencies,
+            stored=stored,
         )
         self._layer = ops.attention_layer(spec)
 
     def new_state(self) -> Any:
         return self._ops.kv_cache(self._layer)
 
-    def __call__(self, x: Array, state: Any, speculative: bool, last_only: bool) -> Array:
+    def __call__(self, x: Array, spans: Spans, speculative: bool, last_only: bool) -> Array:
         ops, biases = self._ops, self._biases
         q, k, v = ops.project(x, self._inputs)
         if biases:
             q, k, v = ops.add(q, biases["q"]), ops.add(k, biases["k"]), ops.add(v, biases["v"])
-        result = ops.linear(ops.attention(state, q=q[-1:] if last_only else q, k=k, v=v), self._output)
+        mixed = _by_sequence(ops, ops.attention, spans, q=q[-1:] if last_only else q, k=k, v=v)
+        result = ops.linear(mixed, self._output)
         return ops.add(result, biases["o"]) if "o" in biases else result
 
 
@@ -88,14 +112,17 @@ class GatedDeltaNet:
     def new_state(self) -> Any:
         return self._ops.gated_delta_state(self._layer)
 
-    def __call__(self, x: Array, state: Any, speculative: bool, last_only: bool) -> Array:
+    def __call__(self, x: Array, spans: Spans, speculative: bool, last_only: bool) -> Array:
         qkv, z, a, b = self._ops.project(x, self._inputs)
-        mixed = self._ops.gated_delta(state, qkv=qkv, z=z, a=a, b=b, speculative=speculative)
+        recur = partial(self._ops.gated_delta, speculative=speculative)
+        mixed = _by_sequence(self._ops, recur, spans, qkv=qkv, z=z, a=a, b=b)
         return self._ops.linear(mixed[-1:] if last_only else mixed, self._output)
 
 
 class Layer:
-    def __init__(self, ops: Ops, config: ModelConfig, tensors: Tensors, prefix: str, recurrent: bool) -> None:
+    def __init__(
+        self, ops: Ops, config: ModelConfig, tensors: Tensors, prefix: str, recurrent: bool, storage: Storage
+    ) -> None:
         def mlp(name: str) -> Mlp:
             return Mlp(*(ops.matrix(tensors[f"{prefix}.{name}.{part}_proj"]) for part in Mlp._fields))
 
@@ -104,52 +131,40 @@ class Layer:
         self.mixer = (
             GatedDeltaNet(ops, config, tensors, f"{prefix}.linear_attn")
             if recurrent
-            else Attention(ops, config, tensors, f"{prefix}.self_attn")
+            else Attention(ops, config, tensors, f"{prefix}.self_attn", storage.kv_types)
         )
         self.mlp: Mlp | Moe
+        self.feed: Callable[[Array, Any], Array] = ops.moe if config.moe else ops.mlp
         if config.moe:
             router, shared_gate = (
                 ops.matrix(tensors[f"{prefix}.mlp.{name}"]) for name in ("gate", "shared_expert_gate")
             )
-            self.mlp = Moe(config.moe.top_k, router, mlp("mlp.switch_mlp"), shared_gate, mlp("mlp.shared_expert"))
+            routed = None if storage.stream else mlp("mlp.switch_mlp")
+            self.mlp = Moe(config.moe.top_k, router, routed, shared_gate, mlp("mlp.shared_expert"))
+            if storage.stream:
+                stacks = [tensors[f"{prefix}.mlp.switch_mlp.{part}_proj"] for part in Mlp._fields]
+                self.feed = StreamedExperts(storage.stream, stacks)
         else:
             self.mlp = mlp("mlp")
-
-
-class State:
-    """What one sequence has left in each layer."""
-
-    def __init__(self, layers: list[Any], recurrent: tuple[bool, ...]) -> None:
-        self.layers = layers
-        self.length = 0  # committed rows
-        self.pending = 0  # speculative rows that await `commit`
-        self._recurrent = recurrent
-
-    def commit(self, rows: int) -> None:
-        """Keeps the first `rows` speculative rows and forgets the rest."""
-        if not 0 <= rows <= self.pending:
-            raise ValueError(f"cannot commit {rows} of {self.pending} speculative rows")
-        if not self.pending:
-            return
-        self.length, self.pending = self.length + rows, 0
-        for state, recurrent in zip(self.layers, self._recurrent, strict=True):
-            if recurrent:
-                state.commit(rows)
-            else:
-                state.truncate(self.length)
 
 
 class Decoder:
     """Layers and a final norm: the body of a trunk, and of a head."""
 
     def __init__(
-        self, ops: Ops, config: ModelConfig, tensors: Tensors, recurrent: tuple[bool, ...], phase: str = ""
+        self,
+        ops: Ops,
+        config: ModelConfig,
+        tensors: Tensors,
+        recurrent: tuple[bool, ...],
+        storage: Storage = IN_MEMORY,
+        phase: str = "",
     ) -> None:
         """A `phase` takes all of its cost, in place of the layers' own."""
         self._ops = ops
         self._eps = config.eps
         self._recurrent = recurrent
-        self._layers = [Layer(ops, config, tensors, f"layers.{i}", kind) for i, kind in enumerate(recurrent)]
+        self._layers = [Layer(ops, config, tensors, f"layers.{i}", kind, storage) for i, kind in enumerate(recurrent)]
         self._phases = [(phase or ("gdn" if kind else "attention"), phase or "experts") for kind in recurrent]
         # A layer's last residual sum is fused with the norm that follows it.
         self._next_norms = [*(layer.input_norm for layer in self._layers[1:]), ops.gamma(floats(tensors, "norm"))]
@@ -162,31 +177,39 @@ class Decoder:
         return self._ops.logits(x, mlp.router) if isinstance(mlp, Moe) else None
 
     def __call__(
-        self, x: Array, state: State, speculative: bool = False, last_only: bool = False, tapped: Collection[int] = ()
+        self,
+        x: Array,
+        state: State | Batch,
+        speculative: bool = False,
+        last_only: bool = False,
+        tapped: Collection[int] = (),
     ) -> Hidden:
-        """With `last_only`, every row enters the state but only the last is finished and returned.
+        """With `last_only`, every row of one sequence enters its state but only the last is finished and returned.
 
         Speculative passes may follow each other only where no layer is recurrent.
         """
-        if state.pending and (not speculative or any(self._recurrent)):
+        states, rows = state if isinstance(state, Batch) else Batch([state], [slice(0, x.shape[0])])
+        if any(each.pending for each in states) and (not speculative or any(self._recurrent)):
             raise ValueError("the last speculative pass was not committed")
-        ops, eps, rows = self._ops, self._eps, x.shape[0]
+        ops, eps = self._ops, self._eps
         normed = ops.rms_norm(x, self._layers[0].input_norm, eps)
-        steps = zip(self._layers, state.layers, self._next_norms, self._phases, strict=True)
+        steps = zip(self._layers, self._next_norms, self._phases, strict=True)
         taps = {}
-        for index, (layer, layer_state, next_norm, (mixing, feeding)) in enumerate(steps):
+        for index, (layer, next_norm, (mixing, feeding)) in enumerate(steps):
+            spans = [(each.layers[index], some) for each, some in zip(states, rows, strict=True)]
             trim = last_only and layer is self._layers[-1]
             ops.enter(mixing)
-            mixed = layer.mixer(normed, layer_state, speculative, trim)
+            mixed = layer.mixer(normed, spans, speculative, trim)
             x, middle = ops.add_norm(x[-1:] if trim else x, mixed, layer.mlp_norm, eps)
             ops.enter(feeding)
-            fed = ops.moe(middle, layer.mlp) if isinstance(layer.mlp, Moe) else ops.mlp(middle, layer.mlp)
+            fed = layer.feed(middle, layer.mlp)
             x, following = ops.add_norm(x, fed, next_norm, eps)
             if index in tapped:
                 taps[index] = Tap(normed, mixed, middle, fed, x)
             normed = following
-        if speculative:
-            state.pending += rows
-        else:
-            state.length += rows
+        for each, some in zip(states, rows, strict=True):
+            if speculative:
+                each.pending += some.stop - some.start
+            else:
+                each.length += some.stop - some.start
         return Hidden(normed, x, taps)

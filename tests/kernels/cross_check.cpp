@@ -68,11 +68,11 @@ Values gated_delta(Engine& engine) {
   return out;
 }
 
-Values attention(Engine& engine) {
-  const int rows = 261, queries = 9, size = 40;
+Values attention(Engine& engine, std::string_view type, int size) {
+  const int rows = 261, queries = 9;
   KvCache cache(
       std::make_shared<Attention>(Attention{10, 2, size, true, false, 1e-6f, noise(size, 1), noise(size, 1), noise(8)}),
-      engine.activations);
+      type, type);
   const Values k = noise(rows * 2 * size), v = noise(k.size()), q = noise(queries * 20 * size);
   Values out(queries * 10 * size);
   cache.forward(engine, rows, k.data(), v.data(), queries, q.data(), out.data());
@@ -111,8 +111,10 @@ int main() {
     }
     for (Encoding type : {Encoding::F32, Encoding::F16, Encoding::BF16}) {
       check("gated delta", type, false, gated_delta);
-      check("attention", type, false, attention);
+      check("attention", type, false, [&](Engine& e) { return attention(e, kEncodings[int(type)].name, 40); });
     }
+    for (std::string_view packed : {"q8_0", "q4_0", "turbo4", "turbo3"})
+      check(packed, Encoding::F16, false, [&](Engine& e) { return attention(e, packed, 96); });
     std::printf("checked %s\n", kernels->name);
   }
   return failures != 0;

@@ -8,9 +8,8 @@ import numpy as np
 
 from mtp import Draft
 from mtp.generation import Generation
-from mtp.judges import Verdict, matching
+from mtp.judges import Scores, Verdict, matching
 from mtp_kernels.ops import Array
-from mtp_runtime.layers import Hidden
 from mtp_runtime.target import Target
 
 from ..statistics import paired_ratio
@@ -24,10 +23,11 @@ class _Scripted:
     script: Sequence[int]
     emitted: int = 0
     agreed: int = 0  # tokens that the target would have chosen too
+    reads_choices, reads_logits = True, False
 
-    def __call__(self, hidden: Hidden, block: Array, drafts: Sequence[Draft]) -> Verdict:
+    def __call__(self, scores: Scores, block: Array, drafts: Sequence[Draft]) -> Verdict:
         ops = self.target.ops
-        outcome = ops.join([block, self.target.greedy(hidden)])
+        outcome = ops.join([block, scores.choices])
 
         def read() -> tuple[list[int], list[int]]:
             ids = ops.read_tokens(outcome)

@@ -9,6 +9,7 @@ constexpr int kFloatTileInputs = 3;
 MTP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 MTP_INLINE float sum(Floats x) { return sum_of_eight(x); }
 MTP_INLINE Words load_shorts(const void* p) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(p)); }
+MTP_INLINE Words load_bytes(const void* p) { return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))); }
 
 MTP_INLINE Floats load_int8(const void* p) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))));

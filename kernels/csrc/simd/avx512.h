@@ -14,6 +14,7 @@ MTP_INLINE float sum(Floats x) {
 }
 
 MTP_INLINE Words load_shorts(const void* p) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
+MTP_INLINE Words load_bytes(const void* p) { return (Words)_mm512_cvtepu8_epi32(load<__m128i>(p)); }
 MTP_INLINE Floats load_int8(const void* p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(p))); }
 MTP_INLINE Floats load_f16(const void* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
 MTP_INLINE void store_f16(void* p, Floats x) { store(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }

@@ -8,6 +8,9 @@ MTP_INLINE Bytes load_first(const void* p, int bytes) {
   return out;
 }
 
+// kLanes unsigned bytes, one to a lane.
+MTP_INLINE Words load_bytes(const void* p) { return (Words{} + load<uint32_t>(p)) >> Words{0, 8, 16, 24} & 255; }
+
 // Piece i is the 16 bytes at p + i * Stride.
 template <int Stride>
 MTP_INLINE Bytes load_pieces(const uint8_t* p) {
@@ -32,7 +35,7 @@ MTP_INLINE Bytes high_words(Bytes a, Bytes b) {
 MTP_INLINE Bytes low_halves(Bytes a, Bytes b) { return (Bytes)Longs{((Longs)a)[0], ((Longs)b)[0]}; }
 MTP_INLINE Bytes high_halves(Bytes a, Bytes b) { return (Bytes)Longs{((Longs)a)[1], ((Longs)b)[1]}; }
 
-// Lane i is p[index[i]], where each index is below kLanes.
+// Lane i is p[index[i]], where each index is below kLanes or 8, whichever is more.
 MTP_INLINE Floats look_up(const float* p, Ints index) {
   return Floats{p[index[0]], p[index[1]], p[index[2]], p[index[3]]};
 }

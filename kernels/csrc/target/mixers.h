@@ -56,7 +56,11 @@ void mix_value_tiles(const Matrix& values, int count, const float* weights, int 
                      int out_stride) {
   constexpr int kVectors = kLanes == 8 ? 2 : 4;
   for (int column = 0; column < values.columns; column += kVectors * kLanes) {
-    Floats totals[Heads][kVectors] = {};
+    Floats totals[Heads][kVectors];
+    unroll<Heads * kVectors>([&](auto pair) MTP_LAMBDA {
+      constexpr int h = decltype(pair)::value / kVectors, v = decltype(pair)::value % kVectors;
+      totals[h][v] = load<Floats>(out + h * out_stride + column + v * kLanes);
+    });
     const uint8_t* p = values.data + column * kWidth<Type>;
     for (int t = 0; t < count; ++t, p += values.row_bytes) {
       Floats value[kVectors];

@@ -29,6 +29,7 @@ namespace {
 #include "sign_products.h"
 #include "rowwise.h"
 #include "mixers.h"
+#include "kv_rows.h"
 // clang-format on
 
 }  // namespace
@@ -62,6 +63,7 @@ extern const Kernels kKernels = {
     .convolve = convolve,
     .advance_tile = advance_tile,
     .mix_values = mix_values,
+    .unpack_kv_rows = unpack_kv_rows,
     .read_all = read_all,
 };
 }  // namespace MTP_TARGET

@@ -1,0 +1,35 @@
+// How one head's key or value is stored. target/kv_rows.h has the layouts, and reads them.
+#pragma once
+
+#include <string_view>
+
+#include "engine.h"
+
+namespace mtp {
+
+class KvFormat {
+ public:
+  // A float type's name, q8_0, q4_0, turbo3 or turbo4.
+  KvFormat(std::string_view name, int size);
+
+  KvType type() const { return type_; }
+  Encoding float_type() const { return float_type_; }
+  int64_t row_bytes() const { return row_bytes_; }
+
+  // Turbo types store a rotated vector, so queries are rotated too, and mixed values rotated back.
+  void rotate(float* x) const;
+  void rotate_back(float* x) const;
+  // `x` is overwritten.
+  void store(const Kernels& kernels, float* x, uint8_t* row) const;
+
+ private:
+  void store_turbo(const Kernels& kernels, const float* x, uint8_t* row) const;
+
+  KvType type_ = KvType::Float;
+  Encoding float_type_ = Encoding::F32;
+  int size_;
+  int64_t row_bytes_;
+  std::vector<float> signs_;  // empty if nothing is rotated
+};
+
+}  // namespace mtp

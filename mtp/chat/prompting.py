@@ -1,0 +1,40 @@
+"""A conversation as a prompt, and the places in it that a later turn will come back to."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from mtp_kernels.errors import MtpError
+from mtp_runtime.tokenizer import Tokenizer
+
+from .parser import THINK
+
+_WORTH_A_SNAPSHOT = 16  # tokens since the one before
+
+
+class ChatPrompt(NamedTuple):
+    ids: list[int]
+    borders: list[int]  # lengths of prefixes to keep
+    reasoning: bool  # it ends inside the reasoning
+
+
+def chat_prompt(
+    tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+) -> ChatPrompt:
+    """The borders are found by asking the template what it makes of the conversations that may come next."""
+    text = tokenizer.render(messages, variables)
+    ids, ends = tokenizer.encode_with_ends(text)
+    reply, question = {"role": "assistant", "content": "\x01"}, {"role": "user", "content": "\x01"}
+    system = [message for message in messages[:1] if message["role"] == "system"]
+    shared = []
+    # Another chat with the same system prompt and tools; a new question, at which earlier reasoning is dropped;
+    # and a tool's result, at which it is not.
+    for later in ([*system, question], [*messages, reply, question], [*messages, reply]):
+        with suppress(MtpError):
+            shared.append(bisect_right(ends, len(os.path.commonprefix([text, tokenizer.render(later, variables)]))))
+    borders = [0]
+    for length in sorted(shared):
+        borders += [length] * (length - borders[-1] >= _WORTH_A_SNAPSHOT)
+    return ChatPrompt(ids, borders[1:], text.rstrip().endswith(THINK))

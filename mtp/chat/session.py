@@ -1,0 +1,124 @@
+"""`mtp chat`: a conversation in the terminal."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from mtp_kernels.errors import MtpError
+
+from ..generation import Generation, decode_round
+from ..model import Model
+from ..prefixes import Prefixes
+from ..request import Options, tokenizer_of
+from ..terminal import note, prefill_progress, printable
+from .parser import Dialect, Text
+from .prompting import chat_prompt
+from .reply import Reply
+
+_HELP = "/reset starts again, /quit or Ctrl-D leaves, Ctrl-C stops a reply, and a final \\ continues a line"
+_DIM, _GREEN = "2", "32"
+
+
+@contextlib.contextmanager
+def _interruptions() -> Iterator[list[int]]:
+    """Ctrl-C waits for the end of a round, so that the state stays whole. A second one does not wait."""
+    seen: list[int] = []
+
+    def notice(number: int, frame: Any) -> None:
+        seen.append(number)
+        signal.signal(signal.SIGINT, before)
+
+    before = signal.signal(signal.SIGINT, notice)
+    try:
+        yield seen
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+class Session:
+    def __init__(self, model: Model, options: Options, system: str | None, color: bool, prefix_bytes: int) -> None:
+        self._model, self._options, self._color = model, options, color
+        self._tokenizer, self._prefixes = tokenizer_of(model._checkpoint), Prefixes(prefix_bytes)
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._messages = list(self._opening)
+        self._variables = {} if options.get("thinking") is None else {"enable_thinking": options["thinking"]}
+        self._start("Hello")  # so that a bad setting shows before the first question
+
+    def _start(self, question: str) -> tuple[Reply, list[int]]:
+        prompt = chat_prompt(self._tokenizer, [*self._messages, {"role": "user", "content": question}], self._variables)
+        generation = Generation(self._model, prompt.ids, **self._options)
+        return Reply(generation, self._tokenizer, Dialect(reasoning=prompt.reasoning)), prompt.borders
+
+    def _show(self, reply: Reply, said: dict[str, str]) -> None:
+        """Reasoning goes to standard error. A round's tokens are accepted drafts, all but the last."""
+        for index, parts in reply.read():
+            drafted = self._color and index < len(reply.generation.token_ids) - 1
+            for kind, text in (part for part in parts if isinstance(part, Text)):
+                if kind == "content" and said["reasoning"] and not said["content"]:
+                    print("\n", file=sys.stderr, flush=True)
+                said[kind] += text
+                file = sys.stderr if kind == "reasoning" else sys.stdout
+                style = ";".join([_DIM] * (kind == "reasoning" and file.isatty()) + [_GREEN] * drafted)
+                print(
+                    f"\x1b[{style}m{printable(text)}\x1b[0m" if style else printable(text),
+                    end="",
+                    file=file,
+                    flush=True,
+                )
+
+    def answer(self, question: str) -> None:
+        reply, borders = self._start(question)
+        generation, said = reply.generation, {"reasoning": "", "content": ""}
+        with self._model._target.ops.running(), _interruptions() as interrupted:
+            with prefill_progress() as progress:
+                for done in generation.prefill(self._prefixes, borders):
+                    progress(done - generation.cached, len(generation.request.prompt_ids) - generation.cached)
+                    if interrupted and not generation.token_ids:
+                        return note("stopped")
+            self._show(reply, said)
+            while not (generation.done or interrupted):
+                decode_round([generation])
+                self._show(reply, said)
+            print(flush=True)
+            generation.raise_failure()
+            generation.keep(self._prefixes)
+        answered = {"role": "assistant", "content": said["content"], "reasoning_content": said["reasoning"]}
+        self._messages += [{"role": "user", "content": question}, answered]
+        result, acceptance = generation.result(), generation.acceptance
+        figures = [f"{reply.tokens} tokens" + (f" at {result.decode_tok_s:.1f} tok/s" if result.decode_tok_s else "")]
+        if acceptance.rate is not None:
+            figures.append(f"{result.accepted} of {result.drafted} drafts accepted ({acceptance.rate:.0%})")
+        figures.append(f"{generation.cached} of {len(result.prompt_ids)} prompt tokens reused")
+        ending = {"length": ["cut at the token limit"], None: ["stopped"]}.get(reply.finish_reason, [])
+        note(f"[{'; '.join(figures + ending)}]")
+
+    def run(self) -> None:
+        if interactive := sys.stdin.isatty():
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401 - it gives `input` line editing
+            note(_HELP)
+        else:
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")  # type: ignore[union-attr]
+        while True:
+            try:
+                question = input("> " * interactive).rstrip("\r")
+                while question.endswith("\\"):
+                    question = question[:-1] + "\n" + input(". " * interactive).rstrip("\r")
+            except EOFError:
+                return
+            command = question.strip().lower()
+            if command in ("/quit", "/exit"):
+                return
+            if command == "/reset":
+                self._messages = list(self._opening)
+            elif command == "/help":
+                note(_HELP)
+            elif command:
+                try:
+                    self.answer(question)
+                except MtpError as error:
+                    if not interactive:
+                        raise
+                    note(f"error: {error}; /reset starts again")

@@ -1,0 +1,143 @@
+"""The commands that decode: `mtp generate`, `mtp chat` and `mtp serve`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from mtp_kernels.errors import MtpError
+
+from . import terminal
+from .flags import ModelFlags, PrefixCache
+from .terminal import HELP, Json, Profile, note, print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from .generation import Generation, Result
+
+Temperature = Annotated[float, Option(help=HELP["temperature"])]
+
+
+def _summary(result: "Result", flags: ModelFlags) -> str:
+    speed = f" at {result.decode_tok_s:.1f} tok/s" if result.decode_tok_s else ""
+    drafts = f", {result.accepted} of {result.drafted} accepted" if result.drafted else ""
+    most = f"{'up to ' * (result.policy != 'fixed' or flags.min_confidence > 0)}{result.block_size - 1}"
+    size = terminal.block_size(flags.block_size) if flags.block_size else result.block_size
+    parts = [f"{len(result.token_ids)} tokens{speed}", f"block {size} (drafts: {most}{drafts})"]
+    parts += [] if result.seed is None else [f"seed {result.seed}"]
+    parts += [] if result.kv_type == "auto" else [f"KV {result.kv_type_used}"]
+    if result.expert_hit_rate is not None and result.expert_bytes is not None:
+        read = f"{result.expert_bytes / 1e6:,.0f} MB read, {result.expert_wait_s:.1f} s waiting"
+        parts.append(f"experts: {result.expert_hit_rate:.0%} hits in {result.expert_slots} slots, {read}")
+    return "; ".join([*parts, f"{result.dtype} on {result.backend} ({result.simd})"])
+
+
+def _several(generations: list["Generation"], flags: ModelFlags, json: bool) -> None:
+    from .batches import run_together
+
+    tok_s = run_together(generations)
+    results = [generation.result() for generation in generations]
+    if json:
+        return print_json({"results": list(map(asdict, results)), "decode_tok_s": tok_s})
+    for number, result in enumerate(results, 1):
+        print(printable(" ".join(map(str, result.token_ids)) if result.text is None else result.text), flush=True)
+        note(f"{number}: {_summary(result, flags)}")
+    if tok_s:
+        note(f"{len(results)} sequences at {tok_s:.1f} tok/s in all")
+
+
+def generate(
+    flags: ModelFlags,
+    prompt: Annotated[str | None, Option(help="Text for the chat template; - reads standard input.")] = None,
+    prompt_ids: Annotated[str | None, Option(help="Token ids instead, such as 1,2,3; or a batch: 1,2;3,4.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
+    max_tokens: Annotated[int, Option(min=1, help="New tokens at most.")] = 256,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past stop tokens.")] = False,
+    temperature: Temperature = 0,
+    profile: Profile = False,
+    json: Json = False,
+) -> None:
+    """Stream the model's answer to one prompt, or decode several together."""
+    from mtp_kernels.bandwidth import read_bandwidth
+
+    from .generation import Generation
+    from .profile import profile_rows, profile_table, require_counters
+
+    if (prompt is None) == (prompt_ids is None):
+        raise MtpError("give one prompt: either --prompt TEXT or --prompt-ids 1,2,3")
+    given = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
+    rows = [terminal.whole_numbers(row, "--prompt-ids") for row in (prompt_ids or "").rstrip("; \n").split(";")]
+    if profile and len(rows) > 1:
+        raise MtpError("--profile takes one prompt; give one row of --prompt-ids")
+    model, options = flags.load(temperature, max_tokens=max_tokens, raw=raw, ignore_eos=ignore_eos)
+    if len(rows) > 1:
+        return _several([Generation(model, row, **options) for row in rows], flags, json)
+    generation = Generation(model, rows[0] if given is None else given, **options)
+    if profile:
+        require_counters(model._target.ops)
+    with model._target.ops.running(), terminal.prefill_progress() as progress:
+        for done in generation.prefill():
+            progress(done, len(generation.request.prompt_ids))
+    if json:
+        result = generation.run()
+    else:
+        for piece in generation.pieces() if model._checkpoint.tokenizer else (f"{t} " for t in generation.tokens()):
+            print(printable(piece), end="", flush=True)
+        print(flush=True)
+        note(_summary(result := generation.result(), flags))
+    report = asdict(result)
+    if profile:
+        bandwidth = read_bandwidth(flags.threads)
+        report["bandwidth_gb_s"] = bandwidth / 1e9
+        report["profile"] = profile_rows(generation.costs, len(result.token_ids) - 1, bandwidth)
+    if json:
+        print_json(report)
+    elif profile:
+        print_table(profile_table(report["profile"], bandwidth), right_from=1, file=sys.stderr)
+    generation.warn_if_implausible()
+
+
+def chat(
+    flags: ModelFlags,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    max_tokens: Annotated[int, Option(min=1, help="New tokens in a reply at most.")] = 4096,
+    temperature: Temperature = 0,
+    color: Annotated[bool, Option("--color", "--colour", help="Show accepted drafts in green.")] = False,
+    prefix_cache_mb: PrefixCache = 2000,
+) -> None:
+    """Chat in the terminal, with tok/s and acceptance after each reply."""
+    from .chat.session import Session
+
+    Session(*flags.load(temperature, max_tokens=max_tokens), system, color, prefix_cache_mb * 10**6).run()
+
+
+def serve(
+    flags: ModelFlags,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="MTP_API_KEY", help="Require this bearer token.")] = None,
+    batch_size: Annotated[int, Option(min=1, max=256, help="Requests that are decoded together.")] = 8,
+    queue: Annotated[int, Option(min=0, max=10**5, help="Requests that may wait; any more get 429.")] = 64,
+    context: Annotated[int | None, Option(min=2, help="Tokens in a request at most. Default: the model's.")] = None,
+    max_tokens: Annotated[int, Option(min=1, help="For requests that give no limit.")] = 8192,
+    temperature: Annotated[float, Option(help="For requests that give none, as are the other sampling flags.")] = 1,
+    prefix_cache_mb: PrefixCache = 2000,
+    max_body_mb: Annotated[int, Option(min=1, max=60, help="A larger body gets 413.")] = 8,
+    record: Annotated[Path | None, Option(metavar="DIR", help="Save requests as a prompt set, with rounds.")] = None,
+) -> None:
+    """Serve OpenAI's API: chat, completions and tool calls."""
+    if api_key is not None and not api_key.strip():
+        raise MtpError("the API key is empty; give one, or leave out --api-key")
+    try:
+        from .serving.server import Server, Settings
+    except ModuleNotFoundError as error:
+        raise MtpError(f'the server needs {error.name}; run pip install "mtp-bench[serve]"') from None
+
+    sizes = (batch_size, queue, context, prefix_cache_mb * 10**6, max_body_mb * 10**6)
+    server = Server(
+        Settings(flags.model, host, port, api_key, *sizes, record),
+        lambda: flags.load(temperature, max_tokens=max_tokens),
+    )
+    note(f"serving {flags.model} at {server.url}/v1; Ctrl-C stops")
+    server.serve_until_stopped()

@@ -1,0 +1,1 @@
+"""`mtp serve`: an OpenAI-compatible server."""

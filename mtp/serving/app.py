@@ -1,0 +1,172 @@
+"""The routes."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from mtp_runtime.tokenizer import Tokenizer
+
+from .errors import ApiError
+from .metrics import Metrics
+from .orders import Desk, Order
+from .responses import ChatWriter, Writer
+from .scheduler import Job, Scheduler, Update
+from .schemas import ChatBody, CompletionBody, parse_body
+
+_KEEP_ALIVE_S = 10  # a long prompt or tool call gives nothing to send, and clients time out on silence
+
+
+class _Exchange:
+    """One request's jobs. They are cancelled as soon as the client is gone, whether or not anything is being sent."""
+
+    def __init__(self, request: Request, scheduler: Scheduler, orders: Sequence[Order], writer: Writer) -> None:
+        loop, self._writer = asyncio.get_running_loop(), writer
+        self._events: asyncio.Queue[Update | ApiError] = asyncio.Queue()
+
+        def send(event: Update | ApiError) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        events = self._events
+        self._jobs = [Job(writer.name, choice, order, send) for choice, order in enumerate(orders)]
+        scheduler.submit(self._jobs)
+        self._watcher = asyncio.create_task(self._watch(request))
+
+    async def _watch(self, request: Request) -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        self._events.put_nowait(ApiError(499, "the client has gone"))
+        self._close()
+
+    def _close(self) -> None:
+        for job in self._jobs:
+            job.cancelled = True
+        self._watcher.cancel()
+
+    async def _next(self) -> Update:
+        if isinstance(event := await self._events.get(), ApiError):
+            raise event
+        self._writer.note(event)
+        return event
+
+    async def whole(self) -> Response:
+        updates = []
+        try:
+            while not self._writer.is_complete:
+                updates.append(await self._next())
+        finally:
+            self._close()
+        return JSONResponse(self._writer.whole(updates))
+
+    async def stream(self, with_usage: bool) -> AsyncIterator[str]:
+        def event(content: Any) -> str:
+            return f"data: {json.dumps(content)}\n\n"
+
+        try:
+            for chunk in self._writer.opening():
+                yield event(chunk)
+            while not self._writer.is_complete:
+                try:
+                    async with asyncio.timeout(_KEEP_ALIVE_S):
+                        text = event(self._writer.chunk(await self._next()))
+                except TimeoutError:
+                    text = ": working\n\n"
+                yield text
+            if with_usage:
+                yield event(self._writer.usage_chunk())
+            yield "data: [DONE]\n\n"
+        except ApiError as error:
+            yield event(error.body)
+        finally:
+            self._close()
+
+
+async def _read_body(request: Request, limit: int) -> bytes:
+    too_large = ApiError(413, f"the body is over {limit} bytes; shorten it, or raise --max-body-mb")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(499, "the client has gone") from None
+    return bytes(body)
+
+
+def make_app(
+    name: str, tokenizer: Tokenizer, desk: Desk, scheduler: Scheduler, metrics: Metrics, key: str | None, limit: int
+) -> FastAPI:
+    async def check_key(request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if key and not (scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())):
+            raise ApiError(401, "the API key is missing or wrong; send it as a bearer token", code="invalid_api_key")
+
+    app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(check_key)])
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "mtp-bench"}
+    card |= {"max_model_len": desk.context}
+
+    async def answer(request: Request, kind: type[ChatBody | CompletionBody], writer_kind: type[Writer]) -> Response:
+        body = await run_in_threadpool(parse_body, kind, await _read_body(request, limit))
+        scheduler.check_room(body.n * (len(body.prompt) if isinstance(body, CompletionBody) else 1))
+        orders = await run_in_threadpool(desk.orders, body)
+        writer = writer_kind(name, tokenizer, len(orders), body.n, orders[0].logprobs is not None)
+        exchange = _Exchange(request, scheduler, orders, writer)
+        if not body.stream:
+            return await exchange.whole()
+        events = exchange.stream(bool(body.stream_options.include_usage))
+        return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+
+    @guarded.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await answer(request, ChatBody, ChatWriter)
+
+    @guarded.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await answer(request, CompletionBody, Writer)
+
+    @guarded.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    @guarded.get("/v1/models/{wanted:path}")
+    async def model(wanted: str) -> Response:
+        if wanted != name:
+            raise ApiError(404, f"the only model here is {name}", "model", "model_not_found")
+        return JSONResponse(card)
+
+    @guarded.get("/metrics")
+    async def report() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/health")
+    async def health() -> Response:
+        if not scheduler.is_healthy:
+            raise ApiError(503, "the server is shutting down")
+        return JSONResponse({"status": "ok"})
+
+    @app.exception_handler(ApiError)
+    async def refuse(request: Request, error: ApiError) -> Response:
+        metrics.errors.labels(error.status).inc()
+        return JSONResponse(error.body, error.status, {"Retry-After": "1"} if error.status == 429 else None)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}; this server has POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
+        return await refuse(request, ApiError(error.status_code, message))
+
+    app.include_router(guarded)
+    return app

@@ -1,0 +1,213 @@
+"""The one thread that owns the model. It decodes the requests that hold slots together."""
+
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mtp_kernels.errors import MtpError
+
+from ..chat.parser import Part
+from ..chat.reply import Reply
+from ..generation import Generation, decode_round
+from ..judges import Logprobs
+from ..model import Model
+from ..prefixes import Prefixes
+from ..request import tokenizer_of
+from ..terminal import note
+from .errors import ApiError
+from .orders import Order
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    completion: int
+    reasoning: int
+    accepted: int
+    rejected: int
+
+
+class Update(NamedTuple):
+    """What a round added to one choice."""
+
+    choice: int
+    parts: list[Part]
+    logprobs: list[Logprobs]
+    finish_reason: str | None
+    usage: Usage | None  # with the finish
+
+
+@dataclass(eq=False)
+class Job:
+    name: str
+    choice: int
+    order: Order
+    send: Callable[[Update | ApiError], None]
+    cancelled: bool = False  # any thread may set it
+    arrived: float = field(default_factory=time.monotonic)
+    first_token_s: float | None = None
+
+
+class Running(NamedTuple):
+    job: Job
+    reply: Reply
+    prefill: Iterator[int]
+
+    @property
+    def usage(self) -> Usage:
+        generation = self.reply.generation
+        accepted, drafted = (sum(n) for n in (generation.acceptance.accepted_at, generation.acceptance.drafted_at))
+        counts = (self.reply.tokens, self.reply.reasoning_tokens, accepted, drafted - accepted)
+        return Usage(len(self.job.order.ids), generation.cached, *counts)
+
+
+Observer = Callable[[Running, str], None]  # told of each job that leaves its slot, and why
+
+
+class Scheduler:
+    def __init__(self, slots: int, queue: int, prefix_bytes: int) -> None:
+        self.prefixes = Prefixes(prefix_bytes)
+        self.observers: list[Observer] = []
+        self.running: list[Running] = []
+        self.waiting: deque[Job] = deque()
+        self._slots, self._capacity = slots, slots + queue
+        self._changed = threading.Condition()
+        self._stopping = False
+
+    def start(self, load: Callable[[], Model]) -> Model:
+        """Loads on the new thread, as MLX requires, and waits for that."""
+        loaded: Future[Model] = Future()
+        self._thread = threading.Thread(target=self._work, args=(load, loaded), name="mtp-model", daemon=True)
+        self._thread.start()
+        return loaded.result()
+
+    def stop(self) -> None:
+        """Every job gets an error after the current round."""
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
+
+    def join(self) -> None:
+        self._thread.join()
+
+    @property
+    def is_healthy(self) -> bool:
+        return not self._stopping
+
+    def check_room(self, count: int) -> None:
+        with self._changed:
+            if self._stopping:
+                raise ApiError(503, "the server is shutting down")
+            if count > self._capacity:
+                raise ApiError(
+                    400, f"that is {count} choices, and the server holds {self._capacity}; ask for fewer", "n"
+                )
+            jobs = [*self.waiting, *(running.job for running in self.running)]
+            if count + sum(not job.cancelled for job in jobs) > self._capacity:
+                raise ApiError(429, "the queue is full; try again shortly", code="queue_full")
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """All or none."""
+        with self._changed:
+            self.check_room(len(jobs))
+            self.waiting += jobs
+            self._changed.notify()
+
+    def _leave(self, running: Running, outcome: str, last: Update | ApiError | None) -> None:
+        """The client hears last, so that it finds the slot free and the counts up to date."""
+        for observer in self.observers:
+            observer(running, outcome)
+        with self._changed:
+            self.running.remove(running)
+        if last is not None:
+            running.job.send(last)
+
+    @contextmanager
+    def _failing(self, affected: Sequence[Running]) -> Iterator[None]:
+        """An error ends the jobs that it touched, and the server goes on."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, MtpError | MemoryError):
+                traceback.print_exception(error)
+            note(f"error: {(message := str(error) or type(error).__name__)}")
+            for running in [running for running in affected if running in self.running]:
+                self._leave(running, "error", ApiError(500, message))
+
+    def _admit(self, model: Model) -> None:
+        with self._changed:
+            self.waiting = deque(job for job in self.waiting if not job.cancelled)
+            while self.waiting and len(self.running) < self._slots:
+                job = self.waiting.popleft()
+                try:
+                    generation = Generation(model, job.order.ids, **job.order.options)
+                except Exception as error:  # a researcher's drafter can fail in any way
+                    job.send(ApiError(500, str(error)))
+                    continue
+                if job.order.logprobs is not None:
+                    generation.record_logprobs(job.order.logprobs)
+                reply = Reply(generation, tokenizer_of(model._checkpoint), job.order.dialect)
+                self.running.append(Running(job, reply, generation.prefill(self.prefixes, job.order.borders)))
+
+    def _report(self, running: Running) -> None:
+        job, reply, generation = running.job, running.reply, running.reply.generation
+        generation.raise_failure()
+        if not (new := list(reply.read())):
+            return
+        job.first_token_s = job.first_token_s or time.monotonic() - job.arrived
+        scored = generation.logprobs[new[0][0] : reply.tokens]
+        logprobs = [each for each in scored if each.token not in generation.request.stops]
+        update = Update(job.choice, [part for _, parts in new for part in parts], logprobs, reply.finish_reason, None)
+        if reply.finish_reason:
+            generation.keep(self.prefixes)
+            self._leave(running, reply.finish_reason, update._replace(usage=running.usage))
+        elif update.parts or update.logprobs:
+            job.send(update)
+
+    def _drop_cancelled(self) -> None:
+        for running in [running for running in self.running if running.job.cancelled]:
+            self._leave(running, "cancelled", None)
+
+    def _step(self, model: Model) -> None:
+        """A chunk of the oldest unfinished prompt, then a round for all that are past theirs."""
+        self._drop_cancelled()
+        self._admit(model)
+        for running in [running for running in self.running if not running.reply.tokens][:1]:
+            with self._failing([running]):
+                next(running.prefill)
+                self._report(running)
+        self._drop_cancelled()
+        if decoding := [running for running in self.running if running.reply.tokens]:
+            with self._failing(decoding):
+                decode_round([running.reply.generation for running in decoding])
+            for running in [running for running in decoding if running in self.running]:
+                with self._failing([running]):
+                    self._report(running)
+
+    def _has_work(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopping or self.waiting or self.running)
+            return not self._stopping
+
+    def _work(self, load: Callable[[], Model], loaded: Future[Model]) -> None:
+        try:
+            model = load()
+        except BaseException as error:
+            return loaded.set_exception(error)
+        loaded.set_result(model)
+        try:
+            with model._target.ops.running():
+                while self._has_work():
+                    self._step(model)
+        finally:
+            self.stop()
+            for job in self.waiting:
+                job.send(ApiError(503, "the server is shutting down"))
+            for running in list(self.running):
+                self._leave(running, "cancelled", ApiError(503, "the server is shutting down"))

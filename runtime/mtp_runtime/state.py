@@ -1,0 +1,45 @@
+"""What sequences have left in a model's layers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class State:
+    """What one sequence has left in each layer."""
+
+    def __init__(self, layers: list[Any], recurrent: tuple[bool, ...]) -> None:
+        self.layers = layers
+        self.length = 0  # committed rows
+        self.pending = 0  # speculative rows that await `commit`
+        self._recurrent = recurrent
+
+    def commit(self, rows: int) -> None:
+        """Keeps the first `rows` speculative rows and forgets the rest."""
+        if not 0 <= rows <= self.pending:
+            raise ValueError(f"cannot commit {rows} of {self.pending} speculative rows")
+        if not self.pending:
+            return
+        self.length, self.pending = self.length + rows, 0
+        for state, recurrent in zip(self.layers, self._recurrent, strict=True):
+            if recurrent:
+                state.commit(rows)
+            else:
+                state.truncate(self.length)
+
+    def copy(self) -> "State":
+        """Without the speculative rows."""
+        other = State([layer.copy() for layer in self.layers], self._recurrent)
+        other.length, other.pending = self.length, self.pending
+        other.commit(0)
+        return other
+
+    def allocations(self) -> dict[int, int]:
+        """Its memory, as bytes by an identity that is the same in the copies that share them."""
+        return {key: size for layer in self.layers for key, size in layer.allocations().items()}
+
+
+class Batch(NamedTuple):
+    """Several sequences in one pass. Their rows follow each other."""
+
+    states: Sequence[State]
+    rows: Sequence[slice]
