@@ -176,7 +176,7 @@ class Decoding:
         return self.synchronised or not self.target.ops.lazy
 
     def _can_run_ahead(self, current: _Pass) -> bool:
-        """Without drafts a round keeps its one row whatever it holds, so the next can be queued before the host waits."""
+        """Without drafts a round always keeps its one row, so the next can be queued before the host waits."""
         on_device = current.verdict.choices is not None and not current.drafts
         return self.policy._resting and on_device and not self._timed and self._allowed > 1
 

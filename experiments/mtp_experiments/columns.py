@@ -24,7 +24,8 @@ _TYPES = {
         head_wiring backend simd dtype prompts drafter draft_model verifier policy text stop_reason checkpoint_digest
         mtp_bench_version versions machine system host worker sitting kv_type kv_type_used expert_cache
         quality_reference""",
-    pa.bool_(): "cast synthetic quantize_activations cheap_drafts shortlisted raw thinking ignore_eos control file_cache",
+    pa.bool_(): """cast synthetic quantize_activations cheap_drafts shortlisted raw thinking ignore_eos control
+        file_cache""",
     pa.float64(): """temperature top_p min_p repetition_penalty presence_penalty min_confidence started prefill_s
         decode_s decode_tok_s draft_s verify_s rollback_s peak_rss_mb peak_mlx_mb memory_gb bandwidth_gb_s load
         other_cores expert_hit_rate expert_wait_s kl top1_agreement """

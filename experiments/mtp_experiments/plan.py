@@ -227,7 +227,7 @@ class Plan(Outline):
         return turns
 
     def _with_studies(self, entries: Sequence[Entry], record: bool, calibrate: bool) -> list[Entry]:
-        """In each family, the deepest arm of fixed depth carries the trace and the calibration. Plain arms are scored."""
+        """A family's deepest arm of fixed depth carries the trace and the calibration. Plain arms are scored."""
         families: dict[Arm, list[Arm]] = defaultdict(list)
         for arm in (entry.arm for entry in entries if entry.arm.drafter):
             families[arm.family].append(arm)

@@ -33,7 +33,8 @@ def chat_prompt(
     # and a tool's result, at which it is not.
     for later in ([*system, question], [*messages, reply, question], [*messages, reply]):
         with suppress(MtpError):
-            shared.append(bisect_right(ends, len(os.path.commonprefix([text, tokenizer.render(later, variables)]))))
+            common = os.path.commonprefix([text, tokenizer.render(later, variables)])  # noqa: RUF071 - it is no path
+            shared.append(bisect_right(ends, len(common)))
     borders = [0]
     for length in sorted(shared):
         borders += [length] * (length - borders[-1] >= _WORTH_A_SNAPSHOT)

@@ -4,7 +4,7 @@ import mtp
 from environment import BACKENDS, as_flags
 from mtp import judges
 from mtp_experiments import diverge
-from mtp_runtime.layers import State
+from mtp_runtime.state import State
 
 
 @pytest.fixture

@@ -7,8 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from mtp_kernels.kv_types import CODE_BITS, KvTypes
 from mtp_kernels.native import NativeOps, simd_targets
 from mtp_kernels.ops import AttentionSpec, GatedDeltaSpec, Mlp, Moe
+from mtp_kernels.weights import FLOAT_TYPES
 from weights import ENCODINGS, random_weight, widths
 
 
@@ -59,6 +61,9 @@ class Fuzzer:
         )
         x = self.floats(self.pick([1, 6]), width)
         assert self.ops.moe(x, weights).shape == self.ops.mlp(x, weights.shared).shape == x.shape
+        shares = self.ops.route(x, weights)[1]
+        shared, results = self.floats(*x.shape), self.floats(shares.size, width)
+        assert self.ops.mix_experts(x, weights, shared, self.floats(*shares.shape), results).shape == x.shape
 
     def gated_delta(self):
         sizes = keys, values, key_size, value_size = (
@@ -82,19 +87,23 @@ class Fuzzer:
             self.ops.gated_delta(state, **{n: self.floats(rows, w) for n, w in widths.items()}, speculative=speculative)
             if self.size(int(speculative)):
                 state.commit(self.size(self.pick(range(rows + 1))))
+            state = self.pick([state, state.copy()])
             assert self.ops.read_state(state)[0].shape == (spec.value_heads, spec.key_size, spec.value_size)
 
     def attention(self):
-        sizes = heads, kv_heads, size = self.pick([2, 10]), 2, self.pick([2, 24, 80])
+        sizes = heads, kv_heads, size = self.pick([2, 10]), 2, self.pick([2, 24, 80, 32, 96])
         gated, normed = self.pick([True, False]), self.pick([True, False])
         norms = [self.floats(size) if normed else None for _ in "qk"]
         spec = AttentionSpec(
             *map(self.size, sizes), gated, self.pick([True, False]), 1e-6, *norms, self.floats(size // 2)
         )
+        types = [*FLOAT_TYPES, *(CODE_BITS if size % 32 == 0 or self.rng.random() < 0.1 else ())]
+        spec = replace(spec, stored=KvTypes(self.pick(types), self.pick(types)))
         cache = self.ops.kv_cache(self.ops.attention_layer(spec))
         for rows in (self.pick([1, 255, 300]), 5):
             k, v = (self.floats(rows, kv_heads * size) for _ in "kv")
             self.ops.attention(cache, q=self.floats(min(rows, 6), heads * size * (1 + gated)), k=k, v=v)
+            cache = self.pick([cache, cache.copy()])
             cache.truncate(self.size(cache.length - 1))
             assert self.ops.read_state(cache)[0].shape[1] == cache.length
 

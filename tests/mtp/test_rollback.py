@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import mtp
 import tiny
+from decoding import prefilled, rounds
 from environment import needs_mlx
 from mtp.drafters import HeadDrafter
 from mtp.judges import ArgmaxJudge
@@ -107,8 +108,8 @@ def test_any_rounds_leave_the_state_of_plain_decoding(subject, plan, limit, stop
     expected = truth[: min(limit, truth.index(stops[0]) + 1 if stops else limit)]
     script = Script(model, truth, Plan(plan))
     decoding = greedy_decoding(model, script, script.plan)
-    tokens = [decoding.prefill(PROMPT, chunk)]
-    for number, finished in enumerate(decoding.rounds(tokens[0], limit - 1, stops)):
+    tokens = [prefilled(decoding, PROMPT, chunk)]
+    for number, finished in enumerate(rounds(decoding, limit - 1, stops)):
         assert finished.accepted == min(*plan[number % len(plan)], len(expected) - len(tokens) - 1)
         tokens += finished.tokens
         assert_same(model, snapshot(model, decoding.state.layers), states[len(tokens) - 1][:-2])
@@ -122,10 +123,10 @@ def test_rounds_with_and_without_drafts_can_alternate(subject):
     resting = property(lambda plan: not plan.rounds[1][0])  # so mlx queues rows behind rounds without drafts
     script = Script(model, truth, type("Foreseen", (Plan,), {"_resting": resting})([(0, 0), (0, 0), (3, 1), (2, 2)]))
     decoding = greedy_decoding(model, script, script.plan)
-    tokens = [decoding.prefill(PROMPT)]
-    rounds = list(decoding.rounds(tokens[0], 20))
-    assert tokens + [token for finished in rounds for token in finished.tokens] == truth[:21]
-    assert any(finished.accepted for finished in rounds)
+    tokens = [prefilled(decoding, PROMPT)]
+    done = list(rounds(decoding, 20))
+    assert tokens + [token for finished in done for token in finished.tokens] == truth[:21]
+    assert any(finished.accepted for finished in done)
     script.catch_up(decoding._context)
     assert_same(model, snapshot(model, [*decoding.state.layers, *script.state.layers]), states[20])
 
@@ -134,8 +135,8 @@ def test_rounds_with_and_without_drafts_can_alternate(subject):
 def test_plain_decoding_leaves_no_queued_row_behind(subject, stop_at):
     model, truth, states = subject
     decoding = greedy_decoding(model, None, mtp.DepthPolicy(0))
-    tokens = [decoding.prefill(PROMPT)]
-    tokens += [finished.tokens[0] for finished in decoding.rounds(tokens[0], 8, [truth[stop_at]] if stop_at else [])]
+    tokens = [prefilled(decoding, PROMPT)]
+    tokens += [finished.tokens[0] for finished in rounds(decoding, 8, [truth[stop_at]] if stop_at else [])]
     assert tokens == truth[: (stop_at or 8) + 1]
     assert_same(model, snapshot(model, decoding.state.layers), states[len(tokens) - 1][:-2])
 

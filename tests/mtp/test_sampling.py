@@ -12,6 +12,7 @@ from scipy import stats
 from transformers import generation as theirs
 
 import mtp
+from decoding import prefilled, rounds
 from environment import BACKENDS
 from mtp import verifiers
 from mtp.judges import SamplingJudge
@@ -19,7 +20,8 @@ from mtp.loop import Decoding
 from mtp.policies import Cutoff
 from mtp.sampling import Distribution, Sampler, Sampling, SharedNoise, Stream, all_ids
 from mtp_kernels.reference import ReferenceOps
-from mtp_runtime.layers import Hidden, State
+from mtp_runtime.layers import Hidden
+from mtp_runtime.state import Batch, State
 
 PROMPT = "Continue the story: It rained all week."
 TOKENS, LENGTH, RUNS = 4, 4, 2500
@@ -72,8 +74,12 @@ class Chain:
         return State([], ())
 
     def forward(self, tokens, state, speculative=False, tapped=()):
+        state = state.states[0] if isinstance(state, Batch) else state
         state.pending = len(tokens) * speculative
         return Hidden(tokens, tokens)
+
+    def traffic(self):
+        return None
 
     def logits(self, hidden):
         return TARGET[hidden.normed]
@@ -106,8 +112,8 @@ def chance_of_fit(verifier, settings, ids, cutoff):
         sampler = Sampler(settings, (SharedNoise if verifier is verifiers.coupled else Stream)(seed), TOKENS)
         policy = Cutoff(mtp.DepthPolicy(2), cutoff)
         decoding = Decoding(target, Guesser(ids), policy, sampler, SamplingJudge(target, sampler, verifier))
-        first = decoding.prefill([0])
-        counts[first, *(token for finished in decoding.rounds(first, LENGTH - 1) for token in finished.tokens)] += 1
+        first = prefilled(decoding, [0])
+        counts[first, *(token for finished in rounds(decoding, LENGTH - 1) for token in finished.tokens)] += 1
     steps = {
         start: reference(settings, TARGET[(0, *start)[-1]], [0], start)
         for length in range(LENGTH)

@@ -1,0 +1,146 @@
+"""The chat dialect: parsing, however the reply is cut, and the terminal chat."""
+
+import io
+import itertools
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from environment import SHARED, needs_shared
+from mtp.chat.calls import Call
+from mtp.chat.parser import Dialect, Parser, Text
+from mtp.chat.prompting import chat_prompt
+from mtp.model import DEMO
+from mtp_runtime.tokenizer import Detokenizer, Tokenizer, folder_tokenizer
+
+PROPERTIES = {
+    "path": {"type": "string"},
+    "line": {"type": "integer"},
+    "force": {"type": "boolean"},
+    "tags": {"type": "array"},
+    "limit": {"anyOf": [{"type": "number"}, {"type": "null"}]},
+}
+SCHEMAS = {"edit": {"type": "object", "properties": PROPERTIES}}
+
+
+def call(name="edit", **arguments):
+    values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>"
+
+
+def parsed(pieces, **dialect):
+    parser = Parser(Dialect(**{"schemas": SCHEMAS} | dialect))
+    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", final=True)
+    runs = itertools.groupby(parts, lambda part: isinstance(part, Text) and part.kind)
+    return [p for kind, run in runs for p in ([Text(kind, "".join(t.text for t in run))] if kind else run)]
+
+
+def test_reasoning_text_and_typed_calls_come_apart():
+    reply = f"Look first.\n</think>\n\nOn it.\n\n{call(path='007', line=7, force='True', tags='[1]', limit='null')}"
+    arguments = {"path": "007", "line": 7, "force": True, "tags": [1], "limit": None}
+    wanted = [Text("reasoning", "Look first."), Text("content", "On it."), Call("edit", arguments)]
+    assert parsed(reply, reasoning=True) == parsed(["<think>\n" + reply]) == wanted
+
+
+@pytest.mark.parametrize("value", ["true", "  two\n lines ", "</parameter> inside", "a </tool_call> b", '"quoted"', ""])
+def test_a_string_stays_as_it_was_written(value):
+    assert parsed(call(path=value, line="many")) == [Call("edit", {"path": value, "line": "many"})]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        call("unknown"),
+        call(path="a")[:-5],
+        call(path="a").replace("</function>", ""),
+        call(path="a", line=1).replace("</parameter>", "", 1),
+        "<tool_call>just words</tool_call> and more",
+    ],
+)
+def test_a_malformed_call_comes_back_as_text(reply):
+    assert parsed(reply) == [Text("content", reply)]
+
+
+def test_a_stop_string_ends_the_answer_but_not_the_reasoning():
+    wanted = [Text("reasoning", "a STOP b"), Text("content", "c ")]
+    assert parsed("a STOP b</think>c STOP d", reasoning=True, stops=["STOP"]) == wanted
+
+
+FRAGMENTS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=edit>", "</function>", "<parameter=line>"),
+    *("</parameter>", "\n", " ", "<", "</t", "7", "é", "ab", "abc", "STOP", call(line=3), call(path="x")),
+]
+
+
+@given(
+    text=st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join),
+    cuts=st.lists(st.integers(0, 200), max_size=12).map(sorted),
+    reasoning=st.booleans(),
+    stops=st.lists(st.sampled_from(["STOP", "bc", "abca", "\n\n", "</f"]), max_size=3),
+    one_call=st.booleans(),
+)
+@settings(max_examples=400)
+def test_the_parts_do_not_depend_on_the_cuts(text, cuts, **dialect):
+    pieces = [text[start:end] for start, end in itertools.pairwise([0, *cuts, None])]
+    assert parsed(pieces, **dialect) == parsed([text], **dialect) == parsed(text, **dialect)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return folder_tokenizer(DEMO)
+
+
+@given(st.lists(st.text("a 語😀é\n", min_size=1, max_size=3) | st.integers(0, 300), max_size=10))
+@settings(max_examples=300)
+def test_the_detokenizer_adds_up_to_the_whole_text(tokenizer, items):
+    """A lone id may be part of a character, which then never ends."""
+    ids = [token for item in items for token in (tokenizer.encode(item, False) if isinstance(item, str) else [item])]
+    text = Detokenizer(tokenizer)
+    assert "".join(map(text.add, ids)) + text.rest() == tokenizer.decode(ids)
+    assert b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace") == tokenizer.decode(ids)
+
+
+@pytest.fixture(scope="module")
+def qwen(tokenizer):
+    template = (SHARED / "checkpoints/Qwen3.6.chat_template.jinja").read_text()
+    return Tokenizer(tokenizer.backend, template, {}, DEMO)
+
+
+@needs_shared
+def test_what_qwens_template_writes_is_parsed_back_and_is_what_transformers_writes(qwen):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    arguments = {"path": "a\nb", "line": 3, "force": False, "tags": ["x", {"y": 1}], "limit": 0.5}
+    calls = [{"function": {"name": "edit", "arguments": arguments}}] * 2
+    asked = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Fix it"}]
+    messages = [*asked, {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm.", "tool_calls": calls}]
+    tools = {"tools": [{"type": "function", "function": {"name": "edit", "parameters": SCHEMAS["edit"]}}]}
+    whole = qwen.render(messages, tools)
+    theirs = render_jinja_template([messages], chat_template=qwen.template, add_generation_prompt=True, **tools)
+    assert whole == theirs[0][0]
+    reply = whole.removeprefix(qwen.render(asked, tools)).partition("<|im_end|>")[0]
+    wanted = [Text("reasoning", "Hm."), Text("content", "Yes."), *[Call("edit", arguments)] * 2]
+    assert parsed(reply, reasoning=chat_prompt(qwen, asked, tools).reasoning) == wanted
+
+
+@needs_shared
+def test_a_border_survives_the_dropping_of_reasoning(qwen):
+    asked = [{"role": "user", "content": "Tell me of sockets. " * 9}]
+    later = [*asked, {"role": "assistant", "content": "No.", "reasoning_content": "Hm."}, *asked]
+    first, second = (chat_prompt(qwen, messages, {}) for messages in (asked, later))
+    border = first.borders[-1]
+    assert second.ids[: len(first.ids)] != first.ids
+    assert second.ids[:border] == first.ids[:border] and border > len(first.ids) - 8
+
+
+def test_the_terminal_chat_reuses_its_history_and_colours_drafts(command, monkeypatch):
+    question = "Explain: sockets, and how a program opens one, writes to it and closes it again"
+    typed = f"\ufeff{question}\r\n\r\nExplain: lists\r\n/reset\r\nExplain: \\\r\nsets\r\n/QUIT\r\nunread\r\n"
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
+    status, out, err = command("mtp", "chat", "--backend", "cpu", "--max-tokens", 24, "--color")
+    reused = list(map(int, re.findall(r"tok/s; \d+ of \d+ drafts accepted .*?; (\d+) of", err)))
+    assert status == 0 and reused[0] == reused[2] == 0 < reused[1] and len(reused) == 3
+    plain = command("mtp", "generate", "--backend", "cpu", "--max-tokens", 24, "--prompt", question).out
+    assert "\x1b[32m" in out and re.sub("\x1b.*?m", "", out).startswith(plain)
