@@ -1,20 +1,22 @@
 """From logits to the distribution that a token is drawn from, and the two sources of chance."""
 
 import hashlib
-import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 from numbers import Integral, Real
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mtp_kernels.draws import hashed_uniforms, nucleus_floor
 from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Ids
 from mtp_kernels.weights import Floats
 
+_FEW = 4096  # tokens; any more are quicker to leave in place, with zeros between them, than to gather
 _RANGES = {
     "temperature": (0, 100),
     "top_k": (0, 2**31),
@@ -101,15 +103,12 @@ class Sampling:
         if 0 < self.top_k < len(ids):
             ids, logits = _at_least(np.partition(logits, -self.top_k)[-self.top_k], ids, logits)
         weights = softmax_weights(logits, self.temperature)
-        if self.top_p < 1:
-            total = float(weights.sum(dtype=np.float64))
-            # Tokens below this cannot add up to what is cut, so they need no sorting.
-            ids, weights = _at_least(min(1, (1 - self.top_p) * total / len(ids)), ids, weights)
-            ordered = np.sort(weights)[::-1]
-            enough = np.searchsorted(np.cumsum(ordered, dtype=np.float64), self.top_p * total)
-            ids, weights = _at_least(ordered[min(int(enough), len(ids) - 1)], ids, weights)
-        if self.min_p:
-            ids, weights = _at_least(self.min_p, ids, weights)
+        if floor := max(self.min_p, nucleus_floor(weights, self.top_p) if self.top_p < 1 else 0):
+            kept = weights >= floor
+            if np.count_nonzero(kept) > _FEW:
+                weights *= kept
+            else:
+                ids, weights = _at_least(floor, ids, weights)
         weights /= weights.sum()
         return Distribution(ids, weights)
 
@@ -155,31 +154,24 @@ class SharedNoise(Stream):
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self._seed = seed
-        self._kept: dict[int, tuple[Ids, Floats]] = {}  # by position: a long list is slow to hash again
 
-    def _noise(self, ids: Ids, position: int) -> Floats:
-        if position in self._kept and self._kept[position][0] is ids:
-            return self._kept[position][1]
-        keys = np.frombuffer(hashlib.blake2b(b"%d %d" % (self._seed, position), digest_size=8).digest(), "<u4")
-        bits = ids.astype(np.uint32)
-        for key in keys:  # MurmurHash3's finalizer, once for each key
-            bits ^= key
-            for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-                bits ^= bits >> shift
-                bits *= np.uint32(factor)
-        # -log(1 - u) keeps all 32 bits where the noise is small, which is where a rare token wins.
-        noise = bits.astype(np.float32)
-        noise += 0.5
-        noise *= np.float32(math.ldexp(2**-24 - 1, -32))
-        noise = np.negative(np.log1p(noise, out=noise), out=noise)
-        self._kept = {at: kept for at, kept in self._kept.items() if at >= self.position} | {position: (ids, noise)}
-        return noise
+    def _uniforms(self, ids: Ids, position: int) -> Floats:
+        keys = struct.unpack("<2I", hashlib.blake2b(b"%d %d" % (self._seed, position), digest_size=8).digest())
+        return hashed_uniforms(ids.astype(np.int32, copy=False), *keys)
 
     def draw(self, distribution: Distribution, row: int) -> int:
-        ids = distribution.ids
+        ids, probabilities = distribution.ids, distribution.probabilities
         if len(ids) == 1:
             return int(ids[0])
-        return int(ids[(distribution.probabilities / self._noise(ids, self.position + row)).argmax()])
+        uniforms = self._uniforms(ids, self.position + row)
+
+        def scores(places: Any) -> Any:
+            # -log(1 - u) keeps all 32 bits where the noise is small, which is where a rare token wins.
+            return probabilities[places] / -np.log1p(-uniforms[places])
+
+        bounds = probabilities / uniforms  # the noise is never less than u, so few tokens can beat the leader
+        contenders = np.flatnonzero(bounds >= 0.999 * scores(bounds.argmax()))
+        return int(ids[contenders[scores(contenders).argmax()]])
 
 
 class Sampler:

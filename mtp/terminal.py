@@ -128,7 +128,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
 def prefill_progress() -> Iterator[Callable[[int, int], None]]:
     """A progress bar that appears only once the prompt has taken a while."""
     with ExitStack() as stack:
-        began, bars = time.monotonic(), []
+        began, bars = time.monotonic(), list[Callable[[int, int], None]]()
 
         def report(done: int, total: int) -> None:
             if not bars and done < total and time.monotonic() - began > 2:

@@ -116,14 +116,14 @@ class Host:
         keys = (*SAMPLING, *ROLES, "block_size", "min_confidence", "max_tokens", "ignore_eos", "prefill_chunk")
         options: dict[str, Any] = {
             key: self._plugins.get(f"{key}:{getattr(arm, key)}", getattr(arm, key)) for key in keys
-        }
+        } | {"seed": job.seed}
         if arm.draft_model:
             if arm.draft_model not in self._draft_models:
                 alike = {key: getattr(arm, key) for key in ("backend", "dtype", "threads", "quantize_activations")}
                 self._draft_models[arm.draft_model] = load(arm.draft_model, **alike)
             options["draft_model"] = self._draft_models[arm.draft_model]
         self.model(job)._learnt = self._learnt.setdefault(arm, {})
-        return Generation(self.model(job), ids, **options | {"seed": job.seed} | changes)
+        return Generation(self.model(job), ids, **options | changes)
 
     def _companions(self, job: Job) -> list[Generation]:
         """They go on past their stop tokens, so that the batch stays full."""

@@ -13,6 +13,7 @@
 #include "attention.h"
 #include "bus_guard.h"
 #include "dispatch.h"
+#include "draws.h"
 #include "encodings.h"
 #include "feed_forward.h"
 #include "gated_delta.h"
@@ -369,6 +370,14 @@ NB_MODULE(_native, m) {
     for (const Kernels* kernels : usable_kernels()) names.emplace_back(kernels->name);
     return names;
   });
+
+  m.def("hashed_uniforms", [](const Ids& ids, uint32_t first_key, uint32_t second_key) {
+    Output out = make_array({size_t(checked(ids.size()))});
+    hashed_uniforms(ids.data(), ids.size(), first_key, second_key, out.data());
+    return out;
+  });
+  m.def("nucleus_floor",
+        [](const Row& weights, double share) { return nucleus_floor(weights.data(), weights.size(), share); });
 
   nb::class_<Stack>(m, "Stack")
       .def(nb::init<>())

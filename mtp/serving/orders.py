@@ -1,6 +1,6 @@
 """From a checked body to the sequences to decode. This touches no back end, so any thread may run it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, cast
 
@@ -77,7 +77,7 @@ class Desk:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         offered = body.tools if body.tool_choice == "auto" else []
-        tools: Mapping[str, Any] = {"tools": [t.model_dump(exclude_none=True) for t in offered]} if offered else {}
+        tools: dict[str, Any] = {"tools": [t.model_dump(exclude_none=True) for t in offered]} if offered else {}
         messages, variables = _messages(body.messages), self._variables(body)
         prompt = chat_prompt(self._tokenizer, messages, variables | tools)
         dialect = Dialect(

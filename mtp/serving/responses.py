@@ -110,7 +110,7 @@ class ChatWriter(Writer):
         return {"content": listed}
 
     def _body(self, update: Update, streamed: bool) -> Json:
-        calls = []
+        calls: list[Json] = []
         for call in (part for part in update.parts if isinstance(part, Call)):
             function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
             calls.append({"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})

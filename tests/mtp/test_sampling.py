@@ -19,6 +19,7 @@ from mtp.judges import SamplingJudge
 from mtp.loop import Decoding
 from mtp.policies import Cutoff
 from mtp.sampling import Distribution, Sampler, Sampling, SharedNoise, Stream, all_ids
+from mtp_kernels import draws
 from mtp_kernels.reference import ReferenceOps
 from mtp_runtime.layers import Hidden
 from mtp_runtime.state import Batch, State
@@ -62,6 +63,17 @@ def test_the_distribution_is_transformers(settings, seed):
     sampler.advance(emitted)
     found = sampler.distribution(logits, drafts).at(all_ids(300))
     np.testing.assert_allclose(found, reference(settings, logits, prompt, emitted + drafts), atol=1e-5)
+
+
+@given(st.integers(0, 2**32 - 1), st.sampled_from([2, 300, 20_000]), st.sampled_from([0, 0.3, 0.95]))
+def test_the_shortcuts_of_a_large_vocabulary_change_nothing(seed, count, top_p):
+    logits = np.random.default_rng(seed).normal(0, 1, count).astype(np.float32)
+    ids, weights, noise = all_ids(count), np.exp(logits - logits.max()), SharedNoise(seed)
+    assert np.array_equal(draws.hashed_uniforms(ids, seed, 7), draws.reference_hashed_uniforms(ids, seed, 7))
+    assert draws.nucleus_floor(weights, top_p) == draws.reference_nucleus_floor(weights, top_p)
+    found = (settings := Sampling(1, top_p=top_p)).distribution(ids, logits)
+    np.testing.assert_allclose(found.at(ids), reference(settings, logits, [0], []), atol=2e-5)
+    assert noise.draw(found, 0) == (found.at(ids) / -np.log1p(-noise._uniforms(ids, 0))).argmax()
 
 
 class Chain:
@@ -165,10 +177,10 @@ def test_block_verification_accepts_more_than_rejection():
 
 def test_shared_noise_is_exponential_and_depends_only_on_seed_position_and_id():
     ids = all_ids(248320)
-    noise = np.array([SharedNoise(seed)._noise(ids, position) for seed in (0, 1) for position in (5, 6)])
+    noise = np.array([-np.log1p(-SharedNoise(seed)._uniforms(ids, position)) for seed in (0, 1) for position in (5, 6)])
     assert all(stats.kstest(row, "expon").pvalue > 0.001 for row in noise)
     assert abs(np.corrcoef([*noise[:, 1:], noise[0, :-1]]) - np.eye(5)).max() < 0.01
-    assert np.array_equal(SharedNoise(1)._noise(ids[3::1000], 6), noise[3, 3::1000])
+    assert np.array_equal(-np.log1p(-SharedNoise(1)._uniforms(ids[3::1000], 6)), noise[3, 3::1000])
 
 
 @pytest.mark.parametrize(

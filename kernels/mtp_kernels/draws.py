@@ -1,0 +1,34 @@
+"""The two costly steps of sampling, for every back end: compiled if they can be, else in NumPy."""
+
+import math
+from contextlib import suppress
+
+import numpy as np
+
+from .ops import Ids
+from .weights import Floats
+
+
+def reference_hashed_uniforms(ids: Ids, first_key: int, second_key: int) -> Floats:
+    """For each id, a number in (0, 1) that depends on the id and the keys alone."""
+    bits = ids.astype(np.uint32)
+    for key in (first_key, second_key):  # MurmurHash3's finalizer, once for each key
+        bits ^= np.uint32(key)
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+            bits ^= bits >> shift
+            bits *= np.uint32(factor)
+    return (bits.astype(np.float32) + np.float32(0.5)) * np.float32(math.ldexp(1 - 2**-24, -32))
+
+
+def reference_nucleus_floor(weights: Floats, share: float) -> float:
+    """The largest weight such that those at least as large hold that share of the total. They are from 0 to 1."""
+    ordered = np.sort(weights)[::-1]
+    totals = np.cumsum(ordered, dtype=np.float64)
+    return float(ordered[np.searchsorted(totals, share * totals[-1])])
+
+
+hashed_uniforms, nucleus_floor = reference_hashed_uniforms, reference_nucleus_floor
+with suppress(ImportError):
+    from . import _native  # type: ignore[attr-defined]
+
+    hashed_uniforms, nucleus_floor = _native.hashed_uniforms, _native.nucleus_floor
