@@ -74,7 +74,8 @@ def upgraded(trials: pd.DataFrame) -> pd.DataFrame:
     trials = trials if "arm" in trials else _with_arms(trials)
     trials = trials.assign(kv_type="auto", file_cache=True, batch_size=1, companion_tokens=0)
     trials = trials.assign(kv_type_used=trials.dtype.map(lambda dtype: str(KvTypes(dtype, dtype))))
-    return trials.assign(**{name: None for name in SCHEMA.names if name not in trials})
+    missing = pd.DataFrame({name: None for name in SCHEMA.names if name not in trials}, trials.index)
+    return pd.concat([trials, missing], axis=1)
 
 
 def _with_arms(trials: pd.DataFrame) -> pd.DataFrame:

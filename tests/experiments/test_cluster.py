@@ -53,6 +53,7 @@ def cluster(tmp_path):
 def test_a_sweep_outlives_a_worker(cluster, short, tiny_model, backend):
     address, processes = cluster
     settings = short | {"backend": backend, "threads": 1, "model": tiny_model(), "max_tokens": 8, "repeats": 5}
+    settings |= {"dtype": "float32"}  # the others are slow on MLX's CPU device
 
     def kill_midway(done, total):
         if done == 6:

@@ -146,7 +146,7 @@ def test_a_run_in_format_1_opens_whole_and_is_never_added_to(command, recorded, 
 
 
 def test_trials_from_a_later_release_are_refused(tmp_path):
-    pd.DataFrame({"format_version": [3]}).to_parquet(tmp_path / "trials.parquet")
+    pd.DataFrame({"format_version": [99]}).to_parquet(tmp_path / "trials.parquet")
     with pytest.raises(mtp.MtpError, match="update mtp-bench"):
         read_trials(tmp_path)
 

@@ -100,8 +100,9 @@ def test_a_chat_whole_and_streamed_is_what_the_library_gives(server, model):
 
 
 def test_completions_stop_and_give_the_models_logprobs(server, model):
-    wanted = mtp.generate(model, "The module provides", raw=True, max_tokens=12)
-    choice = server.complete(prompt="The module provides", max_tokens=12, temperature=0, logprobs=2).choices[0]
+    wanted = mtp.generate(model, "She said that", raw=True, max_tokens=12)
+    assert wanted.stop_reason == "length"
+    choice = server.complete(prompt="She said that", max_tokens=12, temperature=0, logprobs=2).choices[0]
     rows = log_softmax(model.logits(wanted.prompt_ids + wanted.token_ids[:-1])[-12:], -1)
     assert choice.text == wanted.text == "".join(choice.logprobs.tokens)
     np.testing.assert_allclose(choice.logprobs.token_logprobs, rows.max(-1), atol=1e-4)
