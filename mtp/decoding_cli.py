@@ -68,6 +68,8 @@ def generate(
         raise MtpError("give one prompt: either --prompt TEXT or --prompt-ids 1,2,3")
     given = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
     rows = [terminal.whole_numbers(row, "--prompt-ids") for row in (prompt_ids or "").rstrip("; \n").split(";")]
+    if len(rows) > 1 and [] in rows:
+        raise MtpError(f"row {rows.index([]) + 1} of --prompt-ids is empty; give it a token, or remove its ;")
     if profile and len(rows) > 1:
         raise MtpError("--profile takes one prompt; give one row of --prompt-ids")
     model, options = flags.load(temperature, max_tokens=max_tokens, raw=raw, ignore_eos=ignore_eos)

@@ -120,4 +120,6 @@ def report_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("norms", f"trunk {report['trunk_norms']}{norms}"),
         ("read per token", size(report["bytes_per_token"])),
         ("memory", f"{size(report['memory_bytes'])} on {report['backend']} at a context of {report['context']}"),
+        ("  KV cache", report["kv_type_used"]),
+        *[("  expert slots", f"{report['expert_slots']} per layer")] * bool(report["expert_slots"]),
     ]

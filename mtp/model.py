@@ -196,7 +196,7 @@ def load(
         file_cache: Whether the system may cache the experts that are streamed.
     """
     kv_type = canonical_kv_type(kv_type)  # before any download
-    expert_cache = None if expert_cache is None else canonical_expert_cache(expert_cache)
+    expert_cache = None if str(expert_cache).lower() == "none" else canonical_expert_cache(str(expert_cache))
     checkpoint = open_checkpoint(resolve(model), None if head is None else resolve(head), head_norms, head_wiring)
     return instantiate(
         checkpoint, backend, dtype, threads, quantize_activations, cheap_drafts, kv_type, expert_cache, file_cache

@@ -164,7 +164,8 @@ class Auto(DepthPolicy):
         self._idle = 0 if made else self._idle + 1
         if self._idle > 1 and self._resting:
             return  # nothing is decided until the next probe
-        costs.learn(finished)
+        if finished.batch_size == 1:  # a shared round's time is mostly the other sequences'
+            costs.learn(finished)
         self._tokens = 0.98 * self._tokens + len(finished.tokens)
         self._steps = 0.98 * self._steps + costs.verify[len(finished.drafts)] + made * costs.draft
         if made:

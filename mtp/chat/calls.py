@@ -10,6 +10,7 @@ Schemas = Mapping[str, Any]  # each function's JSON schema of its parameters, by
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*)</function>\s*", re.DOTALL)
 # A value ends at the closing tag that the next parameter or the end follows, so it may hold that tag itself.
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+_HALF = re.compile("[\ud800-\udfff]")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
@@ -26,13 +27,13 @@ def _finite(text: str) -> float:
 
 
 def strict_json(text: str | bytes) -> Any:
-    """Raises ValueError for what cannot be written back as JSON in UTF-8."""
+    """What can be written back as JSON in UTF-8, or a ValueError. Half a character, as from a cut, becomes U+FFFD."""
     try:
         value = json.loads(text, parse_float=_finite, parse_constant=_finite)
-        json.dumps(value, ensure_ascii=False).encode()
+        whole, halves = _HALF.subn("\ufffd", json.dumps(value, ensure_ascii=False))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    return value
+    return json.loads(whole) if halves else value
 
 
 def _type_of(value: Any) -> str:

@@ -25,9 +25,10 @@ def _settled(text: str, markers: Sequence[str]) -> str:
 
 
 class _Reasoning:
-    """Takes the reasoning off the front, and the white space around it."""
+    """Takes the reasoning off the front, and the white space around it. A call ends it too, if tools are offered."""
 
-    def __init__(self, opened: bool) -> None:
+    def __init__(self, opened: bool, tools: bool) -> None:
+        self._endings = [THOUGHT, CALL] if tools else [THOUGHT]
         self.state = "inside" if opened else "before"
         self._held, self._trimming = "", opened
 
@@ -43,12 +44,12 @@ class _Reasoning:
                 self.state = "after"
         if self.state == "inside":
             held = self._trimmed(held)
-            thought, closed, answer = held.partition(THOUGHT)
-            thought = (thought if closed or final else _settled(thought, [THOUGHT])).rstrip()
+            thought, closed, answer = min(map(held.partition, self._endings), key=lambda parts: len(parts[0]))
+            thought = (thought if closed or final else _settled(thought, self._endings)).rstrip()
             if not closed:
                 self._held = held[len(thought) :]
                 return thought, ""
-            held, self.state, self._trimming = answer, "after", True
+            held, self.state, self._trimming = CALL * (closed == CALL) + answer, "after", True
         return thought, self._trimmed(held)
 
     def _trimmed(self, text: str) -> str:
@@ -129,7 +130,7 @@ class Parser:
     def __init__(self, dialect: Dialect) -> None:
         self.ended = False  # by a stop string, or by the one call allowed
         self._one_call = dialect.one_call
-        self._reasoning = _Reasoning(dialect.reasoning) if dialect.chat else None
+        self._reasoning = _Reasoning(dialect.reasoning, bool(dialect.schemas)) if dialect.chat else None
         self._stops = _Stops(dialect.stops)
         self._calls = _Calls(dialect.schemas) if dialect.schemas else None
 

@@ -12,6 +12,7 @@ from mtp_runtime.tokenizer import Tokenizer
 from .parser import THINK
 
 _WORTH_A_SNAPSHOT = 16  # tokens since the one before
+UNSETTLED = 2  # the last tokens of a text may merge with what is added, as Qwen's two line breaks do
 
 
 class ChatPrompt(NamedTuple):
@@ -34,7 +35,7 @@ def chat_prompt(
     for later in ([*system, question], [*messages, reply, question], [*messages, reply]):
         with suppress(MtpError):
             common = os.path.commonprefix([text, tokenizer.render(later, variables)])  # noqa: RUF071 - it is no path
-            shared.append(bisect_right(ends, len(common)))
+            shared.append(bisect_right(ends, len(common)) - UNSETTLED)
     borders = [0]
     for length in sorted(shared):
         borders += [length] * (length - borders[-1] >= _WORTH_A_SNAPSHOT)

@@ -1,6 +1,7 @@
 """`mtp chat`: a conversation in the terminal."""
 
 import contextlib
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -104,16 +105,23 @@ class Session:
         while True:
             try:
                 question = input("> " * interactive).rstrip("\r")
-                while question.endswith("\\"):
-                    question = question[:-1] + "\n" + input(". " * interactive).rstrip("\r")
+                with contextlib.suppress(EOFError):
+                    while question.endswith("\\"):
+                        question = question[:-1]
+                        question += "\n" + input(". " * interactive).rstrip("\r")
             except EOFError:
                 return
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+                note("\n/quit or Ctrl-D leaves")
+                continue
             command = question.strip().lower()
             if command in ("/quit", "/exit"):
                 return
             if command == "/reset":
                 self._messages = list(self._opening)
-            elif command == "/help":
+            elif re.fullmatch("/[a-z]+", command):
                 note(_HELP)
             elif command:
                 try:

@@ -154,8 +154,7 @@ def make_app(
 
     @app.get("/health")
     async def health() -> Response:
-        if not scheduler.is_healthy:
-            raise ApiError(503, "the server is shutting down")
+        scheduler.check_health()
         return JSONResponse({"status": "ok"})
 
     @app.exception_handler(ApiError)

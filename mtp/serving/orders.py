@@ -7,7 +7,7 @@ from typing import Any, cast
 from mtp_kernels.errors import MtpError
 
 from ..chat.parser import Dialect
-from ..chat.prompting import chat_prompt
+from ..chat.prompting import UNSETTLED, chat_prompt
 from ..model import Model
 from ..request import Options, checked_request, tokenizer_of
 from ..sampling import Sampling
@@ -36,8 +36,8 @@ def _messages(given: Sequence[Message]) -> list[dict[str, Any]]:
         plain |= {"reasoning_content": message.reasoning} if message.reasoning and not message.reasoning_content else {}
         if plain["role"] == "system" and [earlier["role"] for earlier in messages] == ["system"]:
             messages[0]["content"] += "\n\n" + message.content
-        else:
-            messages.append(plain)
+        else:  # Qwen's template refuses a later system message
+            messages.append(plain | ({"role": "user"} if messages and plain["role"] == "system" else {}))
     return messages
 
 
@@ -46,6 +46,8 @@ class Desk:
         self._model, self._defaults = model, defaults
         self._tokenizer = tokenizer_of(model._checkpoint)
         self.context = min(context or 2**31, model._checkpoint.config.context)
+        if context and context > self.context:
+            raise MtpError(f"--context is beyond the model's {self.context} tokens; lower it")
         checked_request(model, [0], defaults)
 
     def _options(self, body: Common, ids: list[int], max_tokens: int | None, choice: int) -> Options:
@@ -60,16 +62,20 @@ class Desk:
         options: dict[str, Any] = {**self._defaults, "ignore_eos": body.ignore_eos}
         options |= body.model_dump(include={field.name for field in fields(Sampling)}, exclude_none=True)
         options |= {"top_k": 0} if body.top_k == -1 else {}  # vLLM's way to turn it off
-        options |= {} if body.seed is None else {"seed": (body.seed + choice) % 2**63}
+        options |= {} if body.seed in (None, -1) else {"seed": ((body.seed or 0) + choice) % 2**63}
         options["max_tokens"] = min(max_tokens or options["max_tokens"], self.context - len(ids))
         checked_request(self._model, ids, cast(Options, options))
         return cast(Options, options)
 
     def _variables(self, body: ChatBody) -> dict[str, Any]:
+        given = body.chat_template_kwargs
+        if "tools" in given or not isinstance(given.get("enable_thinking", True), bool):
+            message = "in chat_template_kwargs, enable_thinking must be true or false, and tools has no place"
+            raise ApiError(400, message, "chat_template_kwargs")
         thinking = self._defaults.get("thinking")
         if body.reasoning_effort:
             thinking = body.reasoning_effort not in ("none", "minimal")
-        return ({} if thinking is None else {"enable_thinking": thinking}) | body.chat_template_kwargs
+        return ({} if thinking is None else {"enable_thinking": thinking}) | given
 
     def _chat(self, body: ChatBody) -> list[Order]:
         if body.tool_choice not in ("auto", "none"):
@@ -96,12 +102,13 @@ class Desk:
 
     def _completion(self, body: CompletionBody) -> list[Order]:
         dialect, orders = Dialect(chat=False, stops=list(filter(None, body.stop))), []
+        logprobs = None if body.logprobs is False else body.logprobs
         for prompt in body.prompt:
             ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
             options = [self._options(body, ids, body.max_tokens, n) for n in range(body.n)]
             text = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
             record = {"category": "completion", "prompt": text, "raw": True}
-            orders += [Order(ids, [len(ids)], each, dialect, body.logprobs, record) for each in options]
+            orders += [Order(ids, [len(ids) - UNSETTLED], each, dialect, logprobs, record) for each in options]
         return orders
 
     def orders(self, body: ChatBody | CompletionBody) -> list[Order]:

@@ -78,7 +78,7 @@ class Recorder:
         rounds = {"id": job.name, "choice": job.choice, "time": time.time(), "outcome": outcome}
         rounds |= {key: getattr(result, key) for key in _OF_RESULT} | asdict(generation.request.sampling)
         rounds |= {"usage": running.usage._asdict(), "rounds": [asdict(finished) for finished in generation.rounds]}
-        prompt = _line({"id": job.name} | job.order.record)
+        prompt = _line({"id": job.name, "choice": job.choice} | job.order.record)
         try:
             if job.order.record.get("prompt", "text").strip():  # a prompt set cannot hold a blank one
                 _append(self._prompt_file(len(prompt)), prompt)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mtp_kernels.errors import MtpError
+from mtp_runtime.streaming.experts import ExpertStream
 
 from ..chat.parser import Part
 from ..chat.reply import Reply
@@ -79,13 +80,16 @@ class Scheduler:
         self._slots, self._capacity = slots, slots + queue
         self._changed = threading.Condition()
         self._stopping = False
+        self._stream: ExpertStream | None = None
 
     def start(self, load: Callable[[], Model]) -> Model:
         """Loads on the new thread, as MLX requires, and waits for that."""
         loaded: Future[Model] = Future()
         self._thread = threading.Thread(target=self._work, args=(load, loaded), name="mtp-model", daemon=True)
         self._thread.start()
-        return loaded.result()
+        model = loaded.result()
+        self._stream = model._target.storage.stream
+        return model
 
     def stop(self) -> None:
         """Every job gets an error after the current round."""
@@ -96,9 +100,14 @@ class Scheduler:
     def join(self) -> None:
         self._thread.join()
 
-    @property
-    def is_healthy(self) -> bool:
-        return not self._stopping
+    def check_health(self) -> None:
+        if self._stopping:
+            raise ApiError(503, "the server is shutting down")
+        try:
+            if self._stream:
+                self._stream.check()
+        except MtpError as error:
+            raise ApiError(503, str(error)) from None
 
     def check_room(self, count: int) -> None:
         with self._changed:

@@ -19,6 +19,7 @@ _NEUTRAL: dict[str, Any] = {
     "echo": False,
     "suffix": "",
     "best_of": 1,
+    "functions": [],
     "verbosity": "medium",
 }
 _Count = Annotated[int, Field(ge=1, le=2**31)]
@@ -38,7 +39,10 @@ def _text(content: Any) -> Any:
 
 
 def _arguments(value: Any) -> Any:
-    return strict_json(value.strip() or "{}") if isinstance(value, str) else value
+    try:
+        return (strict_json(value.strip() or "{}") if isinstance(value, str) else value) or {}
+    except ValueError:
+        raise ValueError("a call's arguments must be a JSON object; repair or remove that call") from None
 
 
 def _prompts(value: Any) -> Any:
@@ -118,7 +122,7 @@ class ChatBody(Common):
 
 class CompletionBody(Common):
     prompt: Annotated[list[str | list[int]], BeforeValidator(_prompts), Field(min_length=1, max_length=128)]
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    logprobs: Annotated[int, Field(ge=0, le=20)] | Literal[False] | None = None
 
 
 Body = TypeVar("Body", bound=Common)

@@ -85,4 +85,5 @@ class Server(uvicorn.Server):
             self.run([self._listener])
         finally:
             self.scheduler.stop()
-            self.scheduler.join()
+            if not self.force_exit:
+                self.scheduler.join()

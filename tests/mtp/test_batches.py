@@ -53,7 +53,7 @@ def test_prompt_ids_take_rows(command, model):
     found = command("mtp", "generate", "--prompt-ids", "5,6,7; 8", "--max-tokens", 6, "--backend", "cpu", "--json").json
     wanted = [mtp.generate(model, row, max_tokens=6).token_ids for row in ([5, 6, 7], [8])]
     assert [result["token_ids"] for result in found["results"]] == wanted
-    assert command("mtp", "generate", "--prompt-ids", "5;;8").error
+    assert "row 2" in command("mtp", "generate", "--prompt-ids", "5;;8").error
 
 
 def continued(model, prompt, prefixes, borders=(), **options):

@@ -5,6 +5,7 @@ import itertools
 import re
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -66,6 +67,10 @@ def test_a_malformed_call_comes_back_as_text(reply):
 def test_a_stop_string_ends_the_answer_but_not_the_reasoning():
     wanted = [Text("reasoning", "a STOP b"), Text("content", "c ")]
     assert parsed("a STOP b</think>c STOP d", reasoning=True, stops=["STOP"]) == wanted
+
+
+def test_a_call_ends_reasoning_that_was_left_open():
+    assert parsed(f"So.\n\n{call(line=1)}", reasoning=True) == [Text("reasoning", "So."), Call("edit", {"line": 1})]
 
 
 FRAGMENTS = [
@@ -132,6 +137,18 @@ def test_a_border_survives_the_dropping_of_reasoning(qwen):
     first, second = (chat_prompt(qwen, messages, {}) for messages in (asked, later))
     border = first.borders[-1]
     assert second.ids[: len(first.ids)] != first.ids
+    assert second.ids[:border] == first.ids[:border] and border > len(first.ids) - 8
+
+
+@needs_shared
+def test_a_border_survives_a_tool_loop_whose_reasoning_is_not_sent_back(qwen):
+    merging = tokenizers.Tokenizer.from_str(qwen.backend.to_str())
+    merging.add_tokens(["\n\n"])  # as Qwen's has it
+    qwen = Tokenizer(merging, qwen.template, {}, DEMO)
+    called = [{"role": "assistant", "content": "Wait."}, {"role": "tool", "content": "A long result. " * 9}]
+    messages = [{"role": "user", "content": "Go"}, *called]
+    first, second = chat_prompt(qwen, messages, {}), chat_prompt(qwen, messages + called, {})
+    border = first.borders[-1]
     assert second.ids[:border] == first.ids[:border] and border > len(first.ids) - 8
 
 

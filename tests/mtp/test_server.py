@@ -134,8 +134,18 @@ def test_a_second_turn_prefills_only_what_is_new(server, model):
     history += [{"role": "assistant", "content": first.choices[0].message.content}, *ASKED]
     second = server.chat(history)
     assert first.usage.prompt_tokens >= 2000
-    assert second.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens - 8
+    # The template drops the six tokens of the empty reasoning, and a snapshot stops three before that.
+    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.prompt_tokens - 9
     assert second.choices[0].message.content == mtp.generate(model, history, max_tokens=24).text
+
+
+def test_an_untidy_history_is_taken(server, model):
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "null"}}
+    history = [*ASKED, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    body = {"messages": [*history, {"role": "developer", "content": "cut \ud83d"}], "max_tokens": 6, "temperature": 0}
+    reply = json.loads(server.fetch("/v1/chat/completions", json.dumps(body | {"functions": []}).encode())[1])
+    tidy = [*ASKED, {"role": "assistant", "content": ""}, {"role": "user", "content": "cut \ufffd"}]
+    assert reply["choices"][0]["message"]["content"] == mtp.generate(model, tidy, max_tokens=6).text
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
@@ -153,6 +163,8 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}
         ({"frequency_penalty": 1}, 400, "frequency_penalty"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
+        ({"top_k": 10**400}, 400, "top_k"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, 400, "true or false"),
         ({"temperature": -1}, 400, "temperature"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "no place for tools"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, 400, "only text"),
@@ -217,7 +229,8 @@ def test_a_tool_call_round_trip_is_recorded_and_replayed(tiny_model, tmp_path, b
     parameters = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
     messages = [{"role": "user", "content": "Rain?"}]
-    with serving("--model", folder, "--backend", backend, "--dtype", "float32", "--record", tmp_path / "log") as server:
+    flags = ("--dtype", "float32", "--expert-cache", 6, "--record", tmp_path / "log")
+    with serving("--model", folder, "--backend", backend, *flags) as server:
         whole = server.chat(messages, tools=tools)
         with server.client.chat.completions.stream(
             model="any", messages=messages, tools=tools, temperature=0
@@ -232,6 +245,8 @@ def test_a_tool_call_round_trip_is_recorded_and_replayed(tiny_model, tmp_path, b
         answer = server.chat([*messages, whole.choices[0].message, result], tools=tools, reasoning_effort="none")
         assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == ("It will rain in Oslo.", "stop")
         assert answer.usage.prompt_tokens_details.cached_tokens > 0
+        (folder / "model.safetensors").touch()
+        assert server.fetch("/health")[0] == 503  # the streamed file has changed
 
     records = [json.loads(line) for line in (tmp_path / "log/rounds.jsonl").read_text().splitlines()]
     trials = run_sweep(model=folder, prompts=tmp_path / "log/prompts.jsonl", backend="cpu", out=tmp_path / "run")
