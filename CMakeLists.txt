@@ -14,10 +14,9 @@ set(exact_floats -ffp-contract=off -fno-math-errno)
 
 find_package(Threads REQUIRED)
 add_library(mtp_engine STATIC
-  ${src}/attention.cpp ${src}/bus_guard.cpp ${src}/dispatch.cpp ${src}/draws.cpp ${src}/engine.cpp
+  ${src}/attention.cpp ${src}/bus_guard.cpp ${src}/dispatch.cpp ${src}/engine.cpp
   ${src}/feed_forward.cpp ${src}/gated_delta.cpp ${src}/kv_format.cpp ${src}/pool.cpp ${src}/shortlist.cpp)
 target_compile_options(mtp_engine PRIVATE ${exact_floats})
-set_source_files_properties(${src}/draws.cpp PROPERTIES COMPILE_OPTIONS -O3)  # which vectorizes its hash
 target_include_directories(mtp_engine INTERFACE ${src})
 target_link_libraries(mtp_engine PUBLIC Threads::Threads)
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from mtp_kernels.draws import hashed_uniforms, nucleus_floor
+from mtp_kernels import draws
 from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Ids
 from mtp_kernels.weights import Floats
@@ -103,7 +103,7 @@ class Sampling:
         if 0 < self.top_k < len(ids):
             ids, logits = _at_least(np.partition(logits, -self.top_k)[-self.top_k], ids, logits)
         weights = softmax_weights(logits, self.temperature)
-        if floor := max(self.min_p, nucleus_floor(weights, self.top_p) if self.top_p < 1 else 0):
+        if floor := max(self.min_p, draws.nucleus_floor(weights, self.top_p) if self.top_p < 1 else 0):
             kept = weights >= floor
             if np.count_nonzero(kept) > _FEW:
                 weights *= kept
@@ -114,11 +114,8 @@ class Sampling:
 
 
 def softmax_weights(logits: Floats, temperature: float = 1) -> Floats:
-    """The largest is 1. None is below e^-60, which is never drawn, as subnormal numbers are slow."""
-    weights = logits - logits.max()
-    with np.errstate(over="ignore"):
-        weights *= np.float32(1 / max(temperature, 1e-30))
-    return np.asarray(np.exp(np.maximum(weights, -60, out=weights), out=weights))
+    """The largest is 1."""
+    return draws.softmax_weights(logits, 1 / max(temperature, 1e-30))
 
 
 def _at_least(least: float, ids: Ids, values: Floats) -> tuple[Ids, Floats]:
@@ -157,7 +154,7 @@ class SharedNoise(Stream):
 
     def _uniforms(self, ids: Ids, position: int) -> Floats:
         keys = struct.unpack("<2I", hashlib.blake2b(b"%d %d" % (self._seed, position), digest_size=8).digest())
-        return hashed_uniforms(ids.astype(np.int32, copy=False), *keys)
+        return draws.hashed_uniforms(ids.astype(np.int32, copy=False), *keys)
 
     def draw(self, distribution: Distribution, row: int) -> int:
         ids, probabilities = distribution.ids, distribution.probabilities

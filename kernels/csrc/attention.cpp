@@ -81,9 +81,9 @@ Matrix KvCache::floats(const Kernels& kernels, int64_t position, int count, int 
 void KvCache::own_pages(int64_t end) {
   for (size_t page = length_ / kPage; int64_t(page) * kPage < end; ++page) {
     if (page == pages_.size()) {
-      pages_.push_back(allocate_zeros<uint8_t>(page_bytes()));
+      pages_.push_back(allocate_lasting(page_bytes()));
     } else if (pages_[page].use_count() > 1) {
-      Buffer<uint8_t> copy = allocate<uint8_t>(page_bytes());
+      auto copy = allocate_lasting(page_bytes());
       std::memcpy(copy.get(), pages_[page].get(), page_bytes());
       pages_[page] = std::move(copy);
     }

@@ -13,7 +13,6 @@
 #include "attention.h"
 #include "bus_guard.h"
 #include "dispatch.h"
-#include "draws.h"
 #include "encodings.h"
 #include "feed_forward.h"
 #include "gated_delta.h"
@@ -361,6 +360,24 @@ void bind_layers(nb::module_& m) {
       });
 }
 
+// They need no engine, as every back end samples on the host.
+void bind_draws(nb::module_& m) {
+  const Kernels* kernels = usable_kernels().front();
+  m.def("softmax_weights", [=](const Row& logits, float scale) {
+    Output out = make_array({size_t(checked(logits.size()))});
+    kernels->softmax_weights(logits.data(), int(logits.size()), scale, out.data());
+    return out;
+  });
+  m.def("hashed_uniforms", [=](const Ids& ids, uint32_t first_key, uint32_t second_key) {
+    Output out = make_array({size_t(checked(ids.size()))});
+    kernels->hashed_uniforms(ids.data(), int(ids.size()), first_key, second_key, out.data());
+    return out;
+  });
+  m.def("nucleus_floor", [=](const Row& weights, double share) {
+    return kernels->nucleus_floor(weights.data(), checked(weights.size()), share);
+  });
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -370,14 +387,6 @@ NB_MODULE(_native, m) {
     for (const Kernels* kernels : usable_kernels()) names.emplace_back(kernels->name);
     return names;
   });
-
-  m.def("hashed_uniforms", [](const Ids& ids, uint32_t first_key, uint32_t second_key) {
-    Output out = make_array({size_t(checked(ids.size()))});
-    hashed_uniforms(ids.data(), ids.size(), first_key, second_key, out.data());
-    return out;
-  });
-  m.def("nucleus_floor",
-        [](const Row& weights, double share) { return nucleus_floor(weights.data(), weights.size(), share); });
 
   nb::class_<Stack>(m, "Stack")
       .def(nb::init<>())
@@ -434,4 +443,5 @@ NB_MODULE(_native, m) {
       .def_prop_ro("tripped", &BusGuard::tripped);
 
   bind_layers(m);
+  bind_draws(m);
 }

@@ -102,6 +102,10 @@ struct Kernels {
                      int out_stride, int heads);
   void (*unpack_kv_rows)(KvType type, const uint8_t* packed, int rows, int size, float* out, int out_stride);
 
+  void (*softmax_weights)(const float* logits, int n, float scale, float* out);
+  void (*hashed_uniforms)(const int32_t* ids, int n, uint32_t first_key, uint32_t second_key, float* out);
+  float (*nucleus_floor)(const float* weights, int n, double share);
+
   uint64_t (*read_all)(const uint8_t* data, size_t bytes);  // for measuring bandwidth
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -29,6 +31,16 @@ Buffer<T> allocate_zeros(size_t count) {
   Buffer<T> buffer = allocate<T>(count);
   std::memset(buffer.get(), 0, count * sizeof(T));
   return buffer;
+}
+
+// Zeros that outlive many operations. In the heap, they would pin the gaps that temporary arrays leave between them.
+inline std::shared_ptr<uint8_t[]> allocate_lasting(size_t bytes) {
+#ifndef __SANITIZE_ADDRESS__
+  void* mapped =
+      bytes < 65536 ? MAP_FAILED : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  if (mapped != MAP_FAILED) return {static_cast<uint8_t*>(mapped), [bytes](uint8_t* p) { munmap(p, bytes); }};
+#endif
+  return allocate_zeros<uint8_t>(bytes);
 }
 
 constexpr int64_t ceil_div(int64_t n, int64_t by) { return (n + by - 1) / by; }

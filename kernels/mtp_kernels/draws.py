@@ -1,4 +1,4 @@
-"""The two costly steps of sampling, for every back end: compiled if they can be, else in NumPy."""
+"""The costly steps of sampling, for every back end: compiled if they can be, else in NumPy."""
 
 import math
 from contextlib import suppress
@@ -7,6 +7,12 @@ import numpy as np
 
 from .ops import Ids
 from .weights import Floats
+
+
+def reference_softmax_weights(logits: Floats, scale: float) -> Floats:
+    """The largest is 1. None is below e^-60, which is never drawn, as subnormal numbers are slow."""
+    with np.errstate(over="ignore"):
+        return np.asarray(np.exp(np.maximum((logits - logits.max()) * np.float32(scale), -60)), np.float32)
 
 
 def reference_hashed_uniforms(ids: Ids, first_key: int, second_key: int) -> Floats:
@@ -21,14 +27,16 @@ def reference_hashed_uniforms(ids: Ids, first_key: int, second_key: int) -> Floa
 
 
 def reference_nucleus_floor(weights: Floats, share: float) -> float:
-    """The largest weight such that those at least as large hold that share of the total. They are from 0 to 1."""
+    """The largest weight such that those at least as large hold that share of the total. The largest is 1."""
     ordered = np.sort(weights)[::-1]
     totals = np.cumsum(ordered, dtype=np.float64)
     return float(ordered[np.searchsorted(totals, share * totals[-1])])
 
 
+softmax_weights = reference_softmax_weights
 hashed_uniforms, nucleus_floor = reference_hashed_uniforms, reference_nucleus_floor
 with suppress(ImportError):
     from . import _native  # type: ignore[attr-defined]
 
+    softmax_weights = _native.softmax_weights
     hashed_uniforms, nucleus_floor = _native.hashed_uniforms, _native.nucleus_floor

@@ -79,6 +79,17 @@ Values attention(Engine& engine, std::string_view type, int size) {
   return out;
 }
 
+Values draws(Engine& engine) {
+  const int count = 1001;
+  Values out(2 * count);
+  std::vector<int32_t> ids(count);
+  for (int i = 0; i < count; ++i) ids[i] = 97 * i;
+  engine.kernels.softmax_weights(noise(count).data(), count, 0.5f, out.data());
+  engine.kernels.hashed_uniforms(ids.data(), count, 1, 2, out.data() + count);
+  out.push_back(100 * engine.kernels.nucleus_floor(out.data(), count, 0.7));
+  return out;
+}
+
 bool agrees(const Kernels& kernels, Encoding type, bool quantize, const std::function<Values(Engine&)>& scenario) {
   Values results[2];
   for (int i : {0, 1}) {
@@ -115,6 +126,7 @@ int main() {
     }
     for (std::string_view packed : {"q8_0", "q4_0", "turbo4", "turbo3"})
       check(packed, Encoding::F16, false, [&](Engine& e) { return attention(e, packed, 96); });
+    check("draws", Encoding::F32, false, draws);
     std::printf("checked %s\n", kernels->name);
   }
   return failures != 0;

@@ -68,7 +68,8 @@ def test_the_distribution_is_transformers(settings, seed):
 @given(st.integers(0, 2**32 - 1), st.sampled_from([2, 300, 20_000]), st.sampled_from([0, 0.3, 0.95]))
 def test_the_shortcuts_of_a_large_vocabulary_change_nothing(seed, count, top_p):
     logits = np.random.default_rng(seed).normal(0, 1, count).astype(np.float32)
-    ids, weights, noise = all_ids(count), np.exp(logits - logits.max()), SharedNoise(seed)
+    ids, weights, noise = all_ids(count), draws.softmax_weights(logits, 2), SharedNoise(seed)
+    np.testing.assert_allclose(weights, draws.reference_softmax_weights(logits, 2), rtol=1e-6)
     assert np.array_equal(draws.hashed_uniforms(ids, seed, 7), draws.reference_hashed_uniforms(ids, seed, 7))
     assert draws.nucleus_floor(weights, top_p) == draws.reference_nucleus_floor(weights, top_p)
     found = (settings := Sampling(1, top_p=top_p)).distribution(ids, logits)

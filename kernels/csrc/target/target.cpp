@@ -30,6 +30,7 @@ namespace {
 #include "rowwise.h"
 #include "mixers.h"
 #include "kv_rows.h"
+#include "draws.h"
 // clang-format on
 
 }  // namespace
@@ -64,6 +65,9 @@ extern const Kernels kKernels = {
     .advance_tile = advance_tile,
     .mix_values = mix_values,
     .unpack_kv_rows = unpack_kv_rows,
+    .softmax_weights = softmax_weights,
+    .hashed_uniforms = hashed_uniforms,
+    .nucleus_floor = nucleus_floor,
     .read_all = read_all,
 };
 }  // namespace MTP_TARGET
