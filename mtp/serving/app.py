@@ -25,6 +25,7 @@ from .scheduler import Job, Scheduler, Update
 from .schemas import ChatBody, CompletionBody, parse_body
 
 _KEEP_ALIVE_S = 10  # a long prompt or tool call gives nothing to send, and clients time out on silence
+_MOST_DROPPED = 10**8  # bytes
 
 
 class _Exchange:
@@ -93,17 +94,19 @@ class _Exchange:
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = ApiError(413, f"the body is over {limit} bytes; shorten it, or raise --max-body-mb")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
+    """An oversized body is read and dropped: most clients read no answer until they have sent it all."""
+    body, size = bytearray(), 0
     try:
         async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
+            size += len(chunk)
+            if size <= limit:
+                body += chunk
+            elif size > limit + _MOST_DROPPED:
+                break
     except ClientDisconnect:
         raise ApiError(499, "the client has gone") from None
+    if size > limit:
+        raise ApiError(413, f"the body is over {limit} bytes; shorten it, or raise --max-body-mb")
     return bytes(body)
 
 

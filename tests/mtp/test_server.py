@@ -159,6 +159,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}
         (b"\xff\xfe\xfd", 400, "not valid JSON"),
         (b"[" * 10**5, 400, "not valid JSON"),
         (b" " * (10**6 + 1), 413, "--max-body-mb"),
+        (b"\n" * 2 * 10**7, 413, "--max-body-mb"),  # more than the sockets' buffers hold
         ({"messages": []}, 400, "messages"),
         ({"frequency_penalty": 1}, 400, "frequency_penalty"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format"),
