@@ -79,7 +79,8 @@ class Sampling:
         for field in fields(self):
             value, (least, most) = getattr(self, field.name), _RANGES[field.name]
             kind, word = (Integral, "a whole number") if field.type is int else (Real, "a number")
-            if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
+            is_number = isinstance(value, kind) and not isinstance(value, bool)
+            if not (is_number and least <= value <= most):
                 raise MtpError(f"{field.name} must be {word} from {least} to {most}, not {value!r:.40}")
 
     @property
