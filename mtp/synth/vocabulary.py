@@ -30,7 +30,7 @@ def logit_spreads(size: int) -> NDArray[np.float64]:
     next token depends mostly on the last one, so very common tokens would repeat whole phrases.
     """
     words = size - _INPUT_ONLY
-    frequencies = (np.arange(words) + max(words / 160, 16)) ** -1.35
+    frequencies = (np.arange(words) + max(words / 10, 16)) ** -2.0
     return np.concatenate([-1 / ndtri(frequencies / frequencies.sum()), np.full(_INPUT_ONLY, 0.02)])
 
 

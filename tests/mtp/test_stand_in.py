@@ -60,8 +60,8 @@ def test_each_scheme_accepts_about_as_asked(command, config, name, quant, encodi
 
 def test_its_text_has_a_long_tail_and_few_repeats(stand_in):
     model = mtp.load(stand_in, backend="cpu")
-    results = [mtp.generate(model, [1000 * n], max_tokens=128) for n in range(6)]
-    quarters = np.bincount(np.concatenate([result.token_ids for result in results]) * 4 // VOCABULARY) / (6 * 128)
+    results = [mtp.generate(model, [1000 * n], max_tokens=128) for n in range(32)]
+    quarters = np.bincount(np.concatenate([result.token_ids for result in results]) * 4 // VOCABULARY) / (32 * 128)
     assert quarters[0] > quarters[1] > quarters[3] and quarters[1:].sum() >= 0.05
     repeated, fourgrams = np.sum([repeated_fourgrams(result.token_ids) for result in results], axis=0)
     assert repeated / fourgrams < 0.05
