@@ -46,16 +46,16 @@ class _Costs:
 
     def __init__(self, most: int) -> None:
         depths = np.arange(most + 1)
-        self._state = np.log1p(0.25 * depths)
-        # Unsure of the slope, and a little of each step; so one depth's times inform the others.
-        self._variance = 0.5 * np.outer(self._state, self._state) + 0.003 * np.minimum.outer(depths, depths)
-        self._variance[0, 0] = 1e4
-        self._drift = np.diag([0.03**2] + [0.002**2] * most)
+        self._state = np.log1p(0.3 * depths)
+        # Unsure of the slope, so one depth's times inform the others; and of each depth, as kernels work in tiles.
+        self._variance = 0.4 * np.outer(self._state, self._state) + 0.003 * np.minimum.outer(depths, depths)
+        self._variance += np.diag([1e4] + [0.1**2] * most)
+        self._drift = np.diag([0.05**2] + [0.005**2] * most)
         self._drafts: deque[float] = deque([0.05], maxlen=9)
         self._refresh()
 
     def _refresh(self) -> None:
-        hopeful = self._state - 0.5 * np.sqrt(np.diag(self._variance))  # so that untried depths get tried
+        hopeful = self._state - 0.4 * np.sqrt(np.diag(self._variance))  # so that untried depths get tried
         hopeful[0] = 0
         self.verify: list[float] = np.exp(np.maximum.accumulate(hopeful)).tolist()
         self.draft = statistics.median(self._drafts)
@@ -63,11 +63,15 @@ class _Costs:
     def learn(self, finished: Round) -> None:
         depth, drafting = len(finished.drafts), finished.draft_s or 0
         self._variance += self._drift
-        shared = self._variance[0] + self._variance[depth] if depth else self._variance[0].copy()
-        spread = shared[0] + (shared[depth] if depth else 0) + self._NOISE
-        expected = self._state[0] + (self._state[depth] if depth else 0)
-        surprise, bound = math.log(max(finished.seconds - drafting, 1e-9)) - expected, 2.5 * math.sqrt(spread)
-        self._state += shared * (min(bound, max(-bound, surprise)) / spread)  # a stall is not a cost
+        entries = [0, depth] if depth else [0]
+        surprise = math.log(max(finished.seconds - drafting, 1e-9)) - self._state[entries].sum()
+        shared = self._variance[entries].sum(0)
+        spread = shared[entries].sum() + self._NOISE
+        if (excess := (surprise / 1.5) ** 2 - spread) > 0:  # a stall or a change of speed, more likely than a cost
+            self._variance[0, 0] += excess / 2
+            shared[0] += excess / 2
+            spread += excess
+        self._state += shared * (surprise / spread)
         self._variance -= np.outer(shared, shared / spread)
         if finished.confidences:
             self._drafts.append(drafting / len(finished.confidences) / math.exp(self._state[0]))
@@ -102,6 +106,27 @@ class _Odds:
         self._refresh()
 
 
+class _Detours:
+    """Leaves a depth that has become a habit for one round, so that a wrong cost of its neighbours is put right."""
+
+    _HABIT, _LONGEST_GAP = 3, 32  # rounds
+
+    def __init__(self, most: int) -> None:
+        self._used_at = dict.fromkeys(range(1, most + 1), -self._LONGEST_GAP)
+        self._recent: deque[int] = deque(maxlen=self._HABIT)
+
+    def after(self, depth: int, rounds: int) -> int:
+        """The next round's depth, or 0 to leave it free."""
+        self._recent.append(depth)
+        if not depth:
+            return 0
+        self._used_at[depth] = rounds
+        if self._recent.count(depth) < self._HABIT:
+            return 0
+        due = rounds - min(self._LONGEST_GAP, 4 + rounds // 6)
+        return next((near for near in (depth + 1, depth - 1) if self._used_at.get(near, rounds) <= due), 0)
+
+
 class Auto(DepthPolicy):
     """Takes a draft when the tokens that it should add outweigh the time that it takes, at the current speed.
 
@@ -114,9 +139,9 @@ class Auto(DepthPolicy):
 
     def __init__(self, most: int) -> None:
         super().__init__(most)
-        self._costs, self._odds = _Costs(most), _Odds()
+        self._costs, self._odds, self._detours = _Costs(most), _Odds(), _Detours(most)
         self._tokens = self._steps = 8.0  # fading totals, whose ratio is the speed-up
-        self._rounds = self._idle = 0
+        self._rounds = self._idle = self._detour = 0
         self._pause = 2
         self._worthwhile = True
 
@@ -148,6 +173,8 @@ class Auto(DepthPolicy):
         return kept - self._price * self._costs.draft
 
     def depth(self, confidences: Sequence[float]) -> int:
+        if self._detour:
+            return self._detour
         made = len(confidences)
         if not made:
             if self._rounds in (1, 4) or self._rounds % self._PLAIN_EVERY == self._PLAIN_EVERY - 1:
@@ -162,6 +189,7 @@ class Auto(DepthPolicy):
         self._rounds += 1
         costs, made = self._costs, len(finished.confidences)
         self._idle = 0 if made else self._idle + 1
+        self._detour = self._detours.after(len(finished.drafts) if finished.batch_size == 1 else 0, self._rounds)
         if self._idle > 1 and self._resting:
             return  # nothing is decided until the next probe
         if finished.batch_size == 1:  # a shared round's time is mostly the other sequences'
@@ -169,7 +197,7 @@ class Auto(DepthPolicy):
         self._tokens = 0.98 * self._tokens + len(finished.tokens)
         self._steps = 0.98 * self._steps + costs.verify[len(finished.drafts)] + made * costs.draft
         if made:
-            self._odds.learn(finished, 0.99 if self._worthwhile else 0.9)  # probes are rare, so each counts more
+            self._odds.learn(finished, 0.995 if self._worthwhile else 0.9)  # probes are rare, so each counts more
             self._worthwhile = self._gain_of_drafting(1, 1) > 0
             was_right = (finished.drafts + finished.dropped)[:1] == finished.tokens[:1]
             self._pause = 2 if self._worthwhile or was_right else min(2 * self._pause, self._LONGEST_PAUSE)

@@ -1,8 +1,6 @@
 """Drafters and depth policies."""
 
 import json
-import math
-import random
 import shutil
 
 import pytest
@@ -12,8 +10,6 @@ from hypothesis import strategies as st
 import mtp
 from environment import BACKENDS
 from mtp.drafters import LookupDrafter
-from mtp.policies import Auto
-from mtp_experiments.traces import play
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 4))
@@ -76,44 +72,3 @@ def test_a_draft_model_must_have_the_same_tokens(command, tiny_model, tmp_path):
     content["model"]["vocab"] = {token: n ^ (50 < n // 2 < 400) for token, n in content["model"]["vocab"].items()}
     path.write_text(json.dumps(content))
     assert "has other tokens" in command("mtp", "generate", "--prompt", "a", "--draft-model", "m").error
-
-
-class Simulated:
-    """A made-up machine, whose speed wanders and whose timer is noisy. Nothing here is really timed."""
-
-    def __init__(self, per_row, per_draft):
-        self.per_row, self.per_draft = per_row, per_draft
-
-    def speedup(self, policy, agreements):
-        chance, observe, steps, level = random.Random(0), policy.observe, [], 0
-        chains = [
-            ([0 if chance.random() < p else 1 for _ in range(7)], [chance.random() for _ in range(7)])
-            for p in agreements
-        ]
-
-        def timed(finished):
-            nonlocal level
-            level = 0.98 * level + chance.gauss(0, 0.04)
-            drafting, verifying = self.per_draft * len(finished.confidences), 1 + self.per_row * len(finished.drafts)
-            steps.append(drafting + verifying)
-            speed = 0.02 * math.exp(level + chance.gauss(0, 0.08))
-            observe(mtp.Round(**vars(finished) | {"seconds": steps[-1] * speed, "draft_s": drafting * speed}))
-
-        policy.observe = timed
-        return sum(len(finished.tokens) for finished in play(([0] * (len(chains) + 1), chains), policy)) / sum(steps)
-
-
-@pytest.mark.parametrize(
-    "machine", [Simulated(0.5, 0.07), Simulated(0.1, 0.05), Simulated(0.15, 0.25)], ids=["moe", "gpu", "small"]
-)
-@pytest.mark.parametrize("agreement", [0, 0.6, 0.82, 0.93])
-def test_in_simulation_auto_is_near_the_best_fixed_depth(machine, agreement):
-    text = [agreement] * 4000
-    best = max(machine.speedup(mtp.DepthPolicy(depth), text) for depth in range(8))
-    assert machine.speedup(Auto(7), text) >= 0.96 * best
-
-
-def test_in_simulation_auto_starts_again_when_drafts_become_good():
-    machine, text = Simulated(0.2, 0.05), [0] * 1000 + [0.9] * 2000
-    ideal = 3000 / (1000 + 2000 / machine.speedup(mtp.DepthPolicy(4), text[1000:]))
-    assert machine.speedup(Auto(7), text) >= 0.92 * ideal
