@@ -77,6 +77,15 @@ def test_the_shortcuts_of_a_large_vocabulary_change_nothing(seed, count, top_p):
     assert noise.draw(found, 0) == (found.at(ids) / -np.log1p(-noise._uniforms(ids, 0))).argmax()
 
 
+@given(st.integers(0, 2**32 - 1), st.sampled_from([0, 0.01, 2, 30]), st.sampled_from([0, 1, 6]), st.floats(0, 0.99))
+def test_the_nucleus_of_flat_peaked_and_tied_weights(seed, spread, decimals, top_p):
+    logits = np.random.default_rng(seed).normal(0, spread, 50_001).round(decimals).astype(np.float32)
+    weights = draws.softmax_weights(logits, 1)
+    least, most = (draws.reference_nucleus_floor(weights, top_p * rounding) for rounding in (1 + 1e-6, 1 - 1e-6))
+    found = draws.nucleus_floor(weights, top_p)
+    assert least <= found <= most and found in weights
+
+
 class Chain:
     """A target whose hidden state is its last token."""
 

@@ -34,13 +34,41 @@ double mass_from(const float* weights, int n, float least) {
   return total;
 }
 
-// Bisects the bits of the floats from 0 to 1, which are in their order.
+// Copies the weights from `least` up to but not including `limit`. Returns how many, or -1 if over `room`.
+int gather_between(const float* weights, int n, float least, float limit, float* out, int room) {
+  int count = 0;
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats x = widen_some(weights + i, n - i);
+    if (largest((Floats)((Ints)x & (x >= least) & (x < limit))) == 0) continue;
+    if (count + kLanes > room) return -1;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      out[count] = x[lane];
+      count += (x[lane] >= least) & (x[lane] < limit);
+    }
+  }
+  return count;
+}
+
+// Bisects the bits of the floats from 0 to 1, which are in their order. Once few weights lie between the bounds, it
+// reads only those.
 float nucleus_floor(const float* weights, int n, double share) {
-  const double wanted = share * mass_from(weights, n, 0);
-  uint32_t low = 0, high = 0x3f800001;
-  while (high - low > 1) {
+  constexpr int kFew = 2048;
+  const double total = mass_from(weights, n, 0), wanted = share * total;
+  const float negligible = 0.5 * (total - wanted) / n;  // all smaller weights together hold less than the rest
+  uint32_t low = load<uint32_t>(&negligible), high = 0x3f800001;
+  double from_low = total, from_high = 0, left_above = 0;
+  float few[2 * kFew];
+  for (bool gathered = false; high - low > 1;) {
+    const float least = load<float>(&low);
+    if (!gathered && from_low - from_high < kFew * least) {
+      gathered = true;
+      const int count = gather_between(weights, n, least, load<float>(&high), few, 2 * kFew);
+      if (count >= 0) weights = few, n = count, left_above = from_high;
+    }
     const uint32_t middle = low + (high - low) / 2;
-    (mass_from(weights, n, load<float>(&middle)) >= wanted ? low : high) = middle;
+    const double mass = left_above + mass_from(weights, n, load<float>(&middle));
+    (mass >= wanted ? low : high) = middle;
+    (mass >= wanted ? from_low : from_high) = mass;
   }
   return load<float>(&low);
 }
