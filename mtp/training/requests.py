@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_runtime.checkpoint import Checkpoint
 
 from ..prompts import read_prompts
 from ..request import encode
+from .forms import FORMS, Blanks
 
 LEAST_PROMPTS = 16
 _LONGEST_PROMPT = 2048
@@ -87,47 +88,6 @@ class FilePrompts:
         return self._requests[start : start + count]
 
 
-class _Form(NamedTuple):
-    """A user turn. The target writes what lies between its two ends."""
-
-    share: float
-    starts: tuple[str, ...]
-    ends: tuple[str, ...] = ("",)
-    lengths: tuple[int, int] = (4, 96)
-
-
-# Left alone, a chat model mostly asks short questions. Passages give it, and so the head, something to copy.
-_FORMS = (
-    _Form(0.30, ("",)),
-    _Form(
-        0.40,
-        (
-            *("Who", "Who was", "When did", "Where is", "Which", "Why", "How many", "How do I", "What happened"),
-            *("Write a", "Write a short", "Draft an", "Describe", "Explain", "Compare", "List", "Tell me about"),
-            *("Imagine you are", "Suppose", "If", "A shop sells", "There are", "Solve", "Calculate", "My friend"),
-            *("Write a function", "Write a program", 'Translate this: "', 'Rewrite this sentence: "', "Given"),
-        ),
-    ),
-    _Form(
-        0.30,
-        tuple(
-            f"{lead}\n\n{start}"
-            for lead in ("Read this article.", "Here is a news report.", "Consider this passage from an encyclopedia.")
-            for start in ("The", "In", "A", "On", "After", "When", "Last", "Two", "Police", "Born in", "It", "At")
-        ),
-        (
-            "\n\nSummarize the text.",
-            "\n\nWhat are the main points?",
-            "\n\nWho is mentioned, and what did they do?",
-            "\n\nRewrite this in simple words.",
-            "\n\nWhat happened, according to the text?",
-            "",
-        ),
-        (100, 320),
-    ),
-)
-
-
 class WrittenPrompts:
     """The target samples each user turn. Without a chat template, it samples the start of a text."""
 
@@ -140,15 +100,18 @@ class WrittenPrompts:
             one, other = (tokenizer.chat([{"role": "user", "content": text}], thinking) for text in "AZ")
             self._before = one[: shared_length([one, other])]
             self._after = one[len(one) - shared_length([one[::-1], other[::-1]]) :]
-        self.identity = "model-written " + digest([self._before, self._after, _FORMS])
+        # Decoded twice over, as some tokenizers drop the space that begins a text.
+        doubled = (tokenizer.decode([token] * 2) for token in range(self._config.vocabulary)) if tokenizer else ()
+        self._blanks = Blanks(text[len(text) // 2 :] for text in doubled)
+        self.identity = "model-written " + digest([self._before, self._after, FORMS])
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special=False) if self._tokenizer else []
 
     def _request(self, index: int) -> Request:
         chance, held_out = random.Random(f"{self._seed}/{index}"), _is_held_out(index)
-        form = chance.choices(_FORMS, [form.share for form in _FORMS])[0]
-        opening = self._before + self._encode(chance.choice(form.starts))
+        form = chance.choices(FORMS, [form.share for form in FORMS])[0]
+        opening = self._before + self._encode(self._blanks.fill(chance.choice(form.starts), chance))
         least, most = (min(length, self._config.context // 2) for length in form.lengths)
         return Request(
             opening or [chance.randrange(self._config.vocabulary)],

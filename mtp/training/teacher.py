@@ -23,7 +23,7 @@ from .states import BatchCache
 from .torch_ops import TorchOps
 
 _SAMPLED, _KEPT = 48, 12  # best tokens that sampling chooses from, and that are stored
-_PROMPT_TEMPERATURE = 0.9
+_PROMPT_TEMPERATURE = 1.0
 _PASS_ROWS = 512  # over all sequences, while all are in their prompts
 _STRAGGLERS = 0.1  # the last of a batch are cut short, since a step costs little less for few sequences
 _LOOP = 24  # an answer that repeats this many of its own tokens has nothing more to teach
