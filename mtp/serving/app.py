@@ -70,7 +70,7 @@ class _Exchange:
             self._close()
         return JSONResponse(self._writer.whole(updates))
 
-    async def stream(self, with_usage: bool) -> AsyncIterator[str]:
+    async def stream(self, with_usage: bool, metrics: Metrics) -> AsyncIterator[str]:
         def event(content: Any) -> str:
             return f"data: {json.dumps(content)}\n\n"
 
@@ -88,6 +88,7 @@ class _Exchange:
                 yield event(self._writer.usage_chunk())
             yield "data: [DONE]\n\n"
         except ApiError as error:
+            metrics.errors.labels(error.status).inc()
             yield event(error.body)
         finally:
             self._close()
@@ -130,7 +131,7 @@ def make_app(
         exchange = _Exchange(request, scheduler, orders, writer)
         if not body.stream:
             return await exchange.whole()
-        events = exchange.stream(bool(body.stream_options.include_usage))
+        events = exchange.stream(bool(body.stream_options.include_usage), metrics)
         return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
     @guarded.post("/v1/chat/completions")

@@ -14,7 +14,7 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"mtp_{name}", meaning, labels, registry=registry)
 
-        self.errors = counter("errors", "Responses with an error status.", "status")
+        self.errors = counter("errors", "Responses with an error status, and streams that ended in an error.", "status")
         self._sequences = counter("sequences", "Choices that left their slot.", "outcome")
         self._tokens = counter("tokens", "Tokens; the prompt's include the cached.", "kind")
         self._rounds = counter("rounds", "Verification rounds, counted for each sequence.")

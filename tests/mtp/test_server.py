@@ -248,6 +248,9 @@ def test_a_tool_call_round_trip_is_recorded_and_replayed(tiny_model, tmp_path, b
         assert answer.usage.prompt_tokens_details.cached_tokens > 0
         (folder / "model.safetensors").touch()
         assert server.fetch("/health")[0] == 503  # the streamed file has changed
+        with pytest.raises(openai.APIError, match="changed"):
+            list(server.complete(prompt="Once", stream=True))
+        assert server.metric("mtp_errors_total", status="500") == 1
 
     records = [json.loads(line) for line in (tmp_path / "log/rounds.jsonl").read_text().splitlines()]
     trials = run_sweep(model=folder, prompts=tmp_path / "log/prompts.jsonl", backend="cpu", out=tmp_path / "run")
