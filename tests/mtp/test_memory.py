@@ -64,6 +64,7 @@ def test_streamed_tokens_are_those_of_the_loaded_model(tiny_model, backend, form
         (["--expert-cache", 2], "at least 3 slots per layer"),
         (["--expert-cache", "1kB"], "at least 3 slots per layer"),
         (["--expert-cache", "lots"], "such as 16"),
+        (["--expert-cache", 0], "such as 16"),
         (["--kv-type", "q3"], "unknown KV type"),
     ],
 )
