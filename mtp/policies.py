@@ -60,7 +60,8 @@ class _Costs:
         self.verify: list[float] = np.exp(np.maximum.accumulate(hopeful)).tolist()
         self.draft = statistics.median(self._drafts)
 
-    def learn(self, finished: Round) -> None:
+    def learn(self, finished: Round, after_pause: bool) -> None:
+        """After a pause the drafter has rows to catch up on, so its time is only an upper bound."""
         depth, drafting = len(finished.drafts), finished.draft_s or 0
         self._variance += self._drift
         entries = [0, depth] if depth else [0]
@@ -74,7 +75,9 @@ class _Costs:
         self._state += shared * (surprise / spread)
         self._variance -= np.outer(shared, shared / spread)
         if finished.confidences:
-            self._drafts.append(drafting / len(finished.confidences) / math.exp(self._state[0]))
+            draft = drafting / len(finished.confidences) / math.exp(self._state[0])
+            if not after_pause or draft < self.draft or len(self._drafts) < 3:
+                self._drafts.append(draft)
         self._refresh()
 
 
@@ -136,6 +139,8 @@ class Auto(DepthPolicy):
 
     reads_confidence = True
     _LONGEST_PAUSE, _PLAIN_EVERY = 32, 64  # rounds
+    _PROBING = 0.015  # the share of the time that probes may lose
+    _TOLERANCE = 0.04  # tokens that a round may seem to lose; near break-even, only drafting shows which way it is
 
     def __init__(self, most: int) -> None:
         super().__init__(most)
@@ -187,17 +192,20 @@ class Auto(DepthPolicy):
 
     def observe(self, finished: Round) -> None:
         self._rounds += 1
-        costs, made = self._costs, len(finished.confidences)
+        costs, made, paused = self._costs, len(finished.confidences), self._idle
         self._idle = 0 if made else self._idle + 1
         self._detour = self._detours.after(len(finished.drafts) if finished.batch_size == 1 else 0, self._rounds)
         if self._idle > 1 and self._resting:
             return  # nothing is decided until the next probe
         if finished.batch_size == 1:  # a shared round's time is mostly the other sequences'
-            costs.learn(finished)
+            costs.learn(finished, paused > 0)
         self._tokens = 0.98 * self._tokens + len(finished.tokens)
         self._steps = 0.98 * self._steps + costs.verify[len(finished.drafts)] + made * costs.draft
         if made:
-            self._odds.learn(finished, 0.995 if self._worthwhile else 0.9)  # probes are rare, so each counts more
-            self._worthwhile = self._gain_of_drafting(1, 1) > 0
+            self._odds.learn(finished, 0.995 ** (1 + paused))  # evidence fades in a pause too
+            loss = -self._gain_of_drafting(1, 1)
+            self._worthwhile = loss < min(self._TOLERANCE, costs.draft / 2)
             was_right = (finished.drafts + finished.dropped)[:1] == finished.tokens[:1]
-            self._pause = 2 if self._worthwhile or was_right else min(2 * self._pause, self._LONGEST_PAUSE)
+            affordable = round(loss / self._PROBING)
+            wanted = max(2, affordable) if was_right else max(2 * self._pause, affordable)
+            self._pause = 2 if self._worthwhile else min(wanted, self._LONGEST_PAUSE)
