@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 from mtp_kernels.errors import MtpError, MtpWarning
 
 if TYPE_CHECKING:
+    from . import verifiers
     from .api import generate, stream
-    from .generation import Result
+    from .engine.result import Result
     from .model import Model, load
-    from .sampling import Distribution
-    from .speculation import Context, DepthPolicy, Draft, Drafter, Round
+    from .predictors import Predictor
+    from .speculation.contracts import Context, DepthPolicy, Draft, Drafter, Round
+    from .speculation.sampling import Distribution
 
 __all__ = [
     "Context",
@@ -21,23 +23,28 @@ __all__ = [
     "Model",
     "MtpError",
     "MtpWarning",
+    "Predictor",
     "Result",
     "Round",
     "generate",
     "load",
     "stream",
+    "verifiers",
 ]
 _HOMES = {
     **dict.fromkeys(("Model", "load"), "model"),
     **dict.fromkeys(("generate", "stream"), "api"),
-    "Result": "generation",
-    **dict.fromkeys(("Context", "DepthPolicy", "Draft", "Drafter", "Round"), "speculation"),
-    "Distribution": "sampling",
+    "Predictor": "predictors",
+    "Result": "engine.result",
+    **dict.fromkeys(("Context", "DepthPolicy", "Draft", "Drafter", "Round"), "speculation.contracts"),
+    "Distribution": "speculation.sampling",
 }
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `--help` does not wait for NumPy."""
+    if name == "verifiers":
+        return import_module(".verifiers", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'mtp' has no attribute {name!r}")
     return getattr(import_module(f".{_HOMES[name]}", __name__), name)

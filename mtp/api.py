@@ -7,10 +7,12 @@ import numpy as np
 
 from mtp_kernels.errors import MtpError
 
-from .batches import BATCH_SIZE, run_together
-from .generation import Generation, Result
+from .engine.batches import run_together
+from .engine.generation import Generation
+from .engine.request import Options, Prompt
+from .engine.result import Result
 from .model import Model
-from .request import Options, Prompt, checked_count
+from .settings import BATCH_SIZE, DECODING, show_settings
 
 Prompts = list[str] | Sequence[Sequence[int]] | Sequence[Sequence[Mapping[str, Any]]]
 
@@ -25,17 +27,13 @@ def generate(model: Model, prompt: Prompt, *, batch_size: int = ..., **options: 
 @overload
 def generate(model: Model, prompt: Prompts, *, batch_size: int = ..., **options: Unpack[Options]) -> list[Result]: ...
 def generate(
-    model: Model, prompt: Any, *, batch_size: int = BATCH_SIZE, **options: Unpack[Options]
+    model: Model, prompt: Any, *, batch_size: int = BATCH_SIZE.default, **options: Unpack[Options]
 ) -> Result | list[Result]:
     """Decodes from text, chat messages or token ids; greedily, unless `temperature` is set.
 
     A list of prompts gives a list of results, and `batch_size` of them are decoded together.
-
-    Length and prompt: `max_tokens`, `ignore_eos`, `raw`, `thinking`, `tools`, `prefill_chunk`.
-    Sampling: `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`, `presence_penalty`, `seed`.
-    Speculation: `block_size`, `drafter`, `draft_model`, `verifier`, `policy`, `min_confidence`.
     """
-    batch_size, several = checked_count("the batch size", batch_size), _is_batch(prompt)
+    batch_size, several = BATCH_SIZE.checked(batch_size), _is_batch(prompt)
     generations = []
     for each in prompt if several else [prompt]:  # a comprehension would be one more frame above a warning
         generations.append(Generation(model, each, **options))
@@ -57,3 +55,7 @@ def stream(model: Model, prompt: Prompt, **options: Unpack[Options]) -> Iterator
         generation.warn_if_implausible()
 
     return then_warn()
+
+
+show_settings(generate, DECODING)
+show_settings(stream, DECODING)

@@ -14,7 +14,10 @@ _LARGE_VOCABULARY = 2**14  # below it, lm_head is too little of a draft to be wo
 
 
 class Head:
-    """Row i reads the hidden state at token i and the embedding of token i + 1, and predicts i + 2."""
+    """A head on its target's back end.
+
+    Row i reads the hidden state at token i and the embedding of token i + 1, and predicts i + 2.
+    """
 
     def __init__(self, target: Target, weights: HeadWeights, cheap: bool = False) -> None:
         self.ops = ops = target.ops
@@ -27,9 +30,7 @@ class Head:
         self._embedding_norm = ops.gamma(floats(tensors, "pre_fc_norm_embedding"))
         self._hidden_norm = ops.gamma(floats(tensors, "pre_fc_norm_hidden"))
         self._fc = ops.matrix(tensors["fc"])
-        self._decoder = Decoder(
-            ops, target.config, tensors, recurrent=(False,), storage=target.storage, phase="drafting"
-        )
+        self._decoder = Decoder(ops, target.config.of_head(), tensors, target.savings, phase="drafting")
         self._vocabulary = target.config.vocabulary
         self._wants_cheap = cheap and ops.dtype != "float32" and self._vocabulary >= _LARGE_VOCABULARY
         self._shortlist: Shortlist | None = None

@@ -2,27 +2,29 @@
 
 import operator
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any, Unpack
 
 import numpy as np
 
-from mtp_kernels.backends import choose_backend, make_ops
+from mtp_kernels.backends import BACKENDS, choose_backend, make_ops
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_kernels.kv_types import KvTypes, canonical_kv_type, resolve_kv_types
 from mtp_kernels.ops import Ops
 from mtp_kernels.weights import FLOAT_TYPES, Floats
 from mtp_runtime.checkpoint import SYNTHETIC_NOTICE, Checkpoint
 from mtp_runtime.footprint import expansion_notice, refuse_oversized, size_text, streaming_advice, weight_bytes
-from mtp_runtime.layers import IN_MEMORY, Storage
-from mtp_runtime.read.opening import Source, open_checkpoint
+from mtp_runtime.read.head_fit import parse_norms, parse_wiring
+from mtp_runtime.read.opening import open_checkpoint
+from mtp_runtime.savings import IN_MEMORY, Savings
 from mtp_runtime.streaming.budget import canonical_expert_cache, slots_for
 from mtp_runtime.streaming.experts import ExpertStream
 from mtp_runtime.target import Target
 
 from .head import Head
-from .loop import PREFILL_CHUNK
-from .speculation import DepthPolicy
+from .predictors import HeadPredictor, ModelPredictor, Predictor
+from .settings import LOADING, MODEL, PREFILL_CHUNK, LoadOptions, Source, resolved, show_settings
 
 DEMO = Path(__file__).parent / "demo"
 _BUNDLED = {"demo": DEMO, "smollm2-135m": Path(__file__).parent / "heads" / "smollm2-135m"}
@@ -44,45 +46,78 @@ def parse_dtype(name: str) -> str:
     return dtype
 
 
+def _if_valid(parse: Callable[[str], object]) -> Callable[[str], str]:
+    def as_it_is(text: str) -> str:
+        parse(text)
+        return text
+
+    return as_it_is
+
+
+# For the loading settings whose values are names: each checks a value, and spells it in one way.
+SPELLINGS: dict[str, Callable[[Any], Any]] = {
+    "backend": choose_backend,
+    "dtype": parse_dtype,
+    "kv_type": canonical_kv_type,
+    "expert_cache": lambda size: None if str(size).lower() == "none" else canonical_expert_cache(size),
+    "head_norms": _if_valid(parse_norms),
+    "head_wiring": _if_valid(parse_wiring),
+}
+
+
 class Model:
-    """A target and its head, on one back end. Make one with `mtp.load`."""
+    """A target and its head, on one back end. Make one with `mtp.load`.
+
+    The attributes that `__init__` sets are for mtp-bench's own modules, and may change in any release.
+    """
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         ops: Ops,
         cheap_drafts: bool = False,
-        storage: Storage = IN_MEMORY,
+        savings: Savings = IN_MEMORY,
         kv_type: str = "auto",
     ) -> None:
-        self._checkpoint = checkpoint
-        self._kv_type = kv_type  # as it was asked for
-        self._target = Target(ops, checkpoint.config, checkpoint.tensors, storage)
-        self._head = Head(self._target, checkpoint.head, cheap_drafts) if checkpoint.head else None
-        self._learnt: dict[Hashable, DepthPolicy] = {}  # the `auto` policies, by what they were used with
+        self.checkpoint = checkpoint
+        self.kv_type = kv_type  # as it was asked for
+        self.target = Target(ops, checkpoint.config, checkpoint.tensors, savings)
+        self.head = Head(self.target, checkpoint.head, cheap_drafts) if checkpoint.head else None
+        self.ops = ops
+        self.lasting_policies: dict[Any, Any] = {}  # those that outlast a sequence, by what they were used with
 
     def __repr__(self) -> str:
-        return f"<mtp.Model {self._checkpoint.path}: {self.dtype} on {self.backend} ({self.simd})>"
+        return f"<mtp.Model {self.checkpoint.path}: {self.dtype} on {self.backend} ({self.simd})>"
 
     @property
     def backend(self) -> str:
-        return self._target.ops.name
+        return self.ops.name
 
     @property
     def simd(self) -> str:
-        return self._target.ops.simd
+        return self.ops.simd
 
     @property
     def dtype(self) -> str:
-        return self._target.ops.dtype
+        return self.ops.dtype
 
     @property
     def has_head(self) -> bool:
-        return self._head is not None
+        return self.head is not None
+
+    def predictor(self) -> Predictor:
+        """Follows one sequence with this model, for a drafter that drafts with it."""
+        return ModelPredictor(self.target)
+
+    def head_predictor(self) -> Predictor:
+        """Follows one sequence with the MTP head."""
+        if self.head is None:
+            raise MtpError(f"{self.checkpoint.path} has no MTP head; give one with --head")
+        return HeadPredictor(self.head)
 
     def logits(self, token_ids: Iterable[int]) -> Floats:
         """Float32 [tokens, vocabulary]: row i scores the token after `token_ids[i]`."""
-        ids, target = checked_ids(self._checkpoint, token_ids), self._target
+        ids, target = checked_ids(self.checkpoint, token_ids), self.target
         state = target.new_state()
         with target.ops.running():
             chunks = (target.ops.tokens(ids[at : at + PREFILL_CHUNK]) for at in range(0, len(ids), PREFILL_CHUNK))
@@ -109,8 +144,8 @@ def checked_ids(checkpoint: Checkpoint, token_ids: Iterable[int]) -> list[int]:
 
 
 def non_finite_error(model: Model, whose: str) -> MtpError:
-    if broken := model._checkpoint.broken_tensor():
-        cause = f"tensor {broken} of {model._checkpoint.path} holds a NaN or an infinity; download or convert it again"
+    if broken := model.checkpoint.broken_tensor():
+        cause = f"tensor {broken} of {model.checkpoint.path} holds a NaN or an infinity; download or convert it again"
     elif model.dtype == "float16":
         cause = "FP16 overflow (a value passed 65504); use the BF16 sibling, or --dtype bfloat16"
     else:
@@ -124,7 +159,7 @@ def notices(checkpoint: Checkpoint, backend: str, dtype: str) -> list[str]:
     return [SYNTHETIC_NOTICE] * checkpoint.synthetic + checkpoint.warnings + ([expansion] if expansion else [])
 
 
-def savings(
+def resolve_savings(
     checkpoint: Checkpoint, backend: str, dtype: str, kv_type: str, expert_cache: int | str | None
 ) -> tuple[KvTypes, int | None]:
     """What those requests come to on this model: the KV cache's types, and the slots for experts."""
@@ -133,71 +168,52 @@ def savings(
     return resolve_kv_types(kv_type, dtype, config.heads // config.kv_heads, config.head_size), slots
 
 
-def instantiate(
-    checkpoint: Checkpoint,
-    backend: str | None,
-    dtype: str | None,
-    threads: int | None,
-    quantize_activations: bool = True,
-    cheap_drafts: bool = True,
-    kv_type: str = "auto",
-    expert_cache: int | str | None = None,
-    file_cache: bool = True,
-) -> Model:
-    backend, dtype = choose_backend(backend), parse_dtype(dtype or checkpoint.dtype)
-    kv_types, slots = savings(checkpoint, backend, dtype, kv_type, expert_cache)
+def checked_options(options: LoadOptions) -> dict[str, Any]:
+    """Every loading setting, checked and in its one spelling."""
+    values = resolved(LOADING, options)
+    return values | {name: spell(values[name]) for name, spell in SPELLINGS.items() if values[name] is not None}
+
+
+def open_with(model: Source, options: LoadOptions, sketch_in: Path | None = None) -> Checkpoint:
+    """The checkpoint that those settings name. They are all checked before any download."""
+    values = checked_options(options)
+    head = None if values["head"] is None else resolve(values["head"])
+    return open_checkpoint(resolve(model), head, values["head_norms"], values["head_wiring"], sketch_in)
+
+
+def instantiate(checkpoint: Checkpoint, **options: Unpack[LoadOptions]) -> Model:
+    """Puts an opened checkpoint on a back end."""
+    values = checked_options(options)
+    backend, dtype = choose_backend(values["backend"]), values["dtype"] or checkpoint.dtype
+    kv_types, slots = resolve_savings(checkpoint, backend, dtype, values["kv_type"], values["expert_cache"])
     refuse_oversized(checkpoint, backend, dtype, slots)
     for notice in notices(checkpoint, backend, dtype):
         warnings.warn(notice, MtpWarning, stacklevel=3)
-    ops = make_ops(backend, dtype, threads, quantize_activations)
+    ops = make_ops(backend, dtype, values["threads"], values["quantize_activations"])
     if ops.working_set and (needed := weight_bytes(checkpoint, backend, dtype, slots)) > ops.working_set:
         notice = f"the weights take {size_text(needed)}, and the GPU keeps {size_text(ops.working_set)} resident"
         fix = streaming_advice(checkpoint, backend, dtype, ops.working_set) or "use a smaller quantization"
         warnings.warn(f"{notice}; expect paging, or {fix}", MtpWarning, stacklevel=3)
-    stream = ExpertStream(checkpoint, ops, slots, file_cache) if slots else None
+    stream = ExpertStream(checkpoint, ops, slots, values["file_cache"]) if slots else None
     if stream:
         checkpoint.release_pages()  # reading the headers has mapped some experts too
-    if backend == "cpu":
+    if BACKENDS[backend].maps_weights:
         checkpoint.map_pages(streamed=bool(stream))
-    model = Model(checkpoint, ops, cheap_drafts, Storage(kv_types, stream), canonical_kv_type(kv_type))
-    if backend == "mlx":  # it holds its own copy
+    model = Model(checkpoint, ops, values["cheap_drafts"], Savings(kv_types, stream), values["kv_type"])
+    if not BACKENDS[backend].maps_weights:
         checkpoint.release_pages()
     return model
 
 
-def load(
-    model: Source = "demo",
-    *,
-    head: Source | None = None,
-    backend: str | None = None,
-    dtype: str | None = None,
-    threads: int | None = None,
-    quantize_activations: bool = True,
-    cheap_drafts: bool = True,
-    head_norms: str = "auto",
-    head_wiring: str = "auto",
-    kv_type: str = "auto",
-    expert_cache: int | str | None = None,
-    file_cache: bool = True,
-) -> Model:
-    """Loads a folder, a GGUF file, a Hugging Face id (`ID` or `ID@REVISION`), or `"demo"`.
+def load(model: Source = MODEL.default, **options: Unpack[LoadOptions]) -> Model:
+    """Loads a folder, a GGUF file, a Hugging Face id (`ID` or `ID@REVISION`), or `"demo"`."""
+    return instantiate(open_with(model, options), **options)
 
-    Args:
-        head: A drafter folder, sidecar file, hub id or `"smollm2-135m"`, to use instead of the model's own head.
-        backend: `"cpu"` or `"mlx"`. The default is `mlx` on Apple silicon and `cpu` elsewhere.
-        dtype: The type of activations. The default is the checkpoint's.
-        threads: For `cpu`. The default is the physical cores that this process may use.
-        quantize_activations: On `cpu`, whether packed weights meet 8-bit activations. Never in float32.
-        cheap_drafts: On `cpu`, whether drafts shortlist tokens with a one-bit `lm_head`. Never in float32.
-        head_norms: `"raw"`, `"shifted"`, or the raw norms' names, to overrule the loader's verdict.
-        head_wiring: Such as `"pre-norm,hidden-first"`, for a head that is not fed as Qwen's are.
-        kv_type: `"q8_0"`, `"q4_0"`, `"turbo4"`, `"turbo3"` or a float type; or two as `"K/V"`. `"auto"` is `dtype`.
-        expert_cache: Streams routed experts from disk, into that many slots per layer or a size such as `"2GB"`.
-        file_cache: Whether the system may cache the experts that are streamed.
-    """
-    kv_type = canonical_kv_type(kv_type)  # before any download
-    expert_cache = None if str(expert_cache).lower() == "none" else canonical_expert_cache(str(expert_cache))
-    checkpoint = open_checkpoint(resolve(model), None if head is None else resolve(head), head_norms, head_wiring)
-    return instantiate(
-        checkpoint, backend, dtype, threads, quantize_activations, cheap_drafts, kv_type, expert_cache, file_cache
-    )
+
+show_settings(load, LOADING)
+
+
+def load_draft_model(source: Source, target: Model) -> Model:
+    """Loads a model to run as `target` does."""
+    threads, quantized = target.ops.threads, target.ops.quantizes_activations
+    return load(source, backend=target.backend, dtype=target.dtype, threads=threads, quantize_activations=quantized)

@@ -1,66 +1,17 @@
-"""What both commands share: one-line errors and warnings, safe text, progress bars."""
+"""Writing to a terminal: safe text, notes, JSON, tables and progress bars."""
 
 import json
-import os
 import re
-import signal
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
-from typing import Annotated, Any, Literal, NoReturn, TextIO
-
-import typer
-
-from mtp_kernels.errors import MtpError, MtpWarning
+from typing import Any, TextIO
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
-MODEL_HELP = "A folder, a GGUF file, a Hugging Face id (ID or ID@REVISION), or demo."
-HEAD_HELP = "The MTP head: a drafter folder, a sidecar file, a hub id, or smollm2-135m."
-Head = Annotated[str | None, typer.Option(help=HEAD_HELP)]
-Backend = Annotated[str | None, typer.Option(help="cpu or mlx. Default: mlx on Apple silicon, else cpu.")]
-Dtype = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. Default: the checkpoint's.")]
-Threads = Annotated[int | None, typer.Option(help="For cpu. Default: the physical cores.")]
-Thinking = Annotated[bool | None, typer.Option("--thinking/--no-thinking", help="Default: the chat template's.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
-Profile = Annotated[bool, typer.Option("--profile", help="On cpu, show time and bytes by phase.")]
-QUANTIZE_HELP = "On cpu, give packed weights 8-bit activations."
-CHEAP_DRAFTS_HELP = "On cpu, shortlist draft tokens with a one-bit lm_head. The output is the same."
-HEAD_NORMS_HELP = "Overrule which head norms lack their +1: raw, shifted, or a list such as q_norm,k_norm."
-HEAD_WIRING_HELP = "Overrule how the head is fed: pre-norm, hidden-first, or both."
-HELP = {
-    "temperature": "0, the default, is greedy.",
-    "top_k": "Keep this many tokens; 0 keeps all.",
-    "top_p": "Keep the likeliest tokens that add up to this probability.",
-    "min_p": "Drop tokens less likely than this share of the likeliest.",
-    "repetition_penalty": "Divides the logits of tokens in the prompt or the answer; 1 is none.",
-    "presence_penalty": "Taken from the logits of tokens already in the answer.",
-    "drafter": "head, lookup, head+lookup, or one from an installed package. Default: head.",
-    "draft_model": "A small model with the same tokens, to draft with.",
-    "verifier": "For sampling: coupled (the same text at every block size), rejection or block.",
-    "policy": "Chooses each round's depth within the block size: fixed, auto, or one from an installed package.",
-    "kv_type": "The KV cache's type, or K/V: auto (the dtype), f16, bf16, f32, q8_0, q4_0, turbo4 or turbo3.",
-    "expert_cache": "Stream routed experts from disk into this many slots per layer, or this much memory (2GB).",
-    "file_cache": "Let the system cache the experts that are streamed. Turn it off to time the disk.",
-    "min_confidence": "Stop drafting at the first draft less confident than this.",
-}
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"mtp-bench {version('mtp-bench')}")
-        raise typer.Exit
-
-
-Version = Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")]
-
-
-def new_app(**options: Any) -> typer.Typer:
-    settings = {"help_option_names": ["-h", "--help"]}
-    return typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=settings, **options)
+_GAP = 2  # between columns
+_WIDEST = 24  # a wider cell may wrap, if its table would not fit
 
 
 def printable(text: str) -> str:
@@ -77,29 +28,55 @@ def print_json(content: Any) -> None:
     print(json.dumps(content, allow_nan=False))
 
 
-def print_table(rows: Iterable[Sequence[str]], right_from: int | None = None, file: TextIO | None = None) -> None:
-    """Aligned columns that never wrap or cut a figure, however narrow the terminal."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        right = len(row) if right_from is None else right_from
-        padded = (cell.rjust(widths[i]) if i >= right else cell.ljust(widths[i]) for i, cell in enumerate(row))
-        print("  ".join(padded).rstrip(), file=file)
+def _parts(needed: Sequence[int], keys: int, width: int) -> list[list[int]]:
+    """The columns of each table, if they must be split to fit. Each table begins with the first `keys`."""
+    parts = [list(range(keys))]
+    for column in range(keys, len(needed)):
+        if len(parts[-1]) > keys and sum(needed[at] + _GAP for at in [*parts[-1], column]) - _GAP > width:
+            parts.append(list(range(keys)))
+        parts[-1].append(column)
+    return parts
 
 
-def whole_numbers(text: str, flag: str) -> list[int]:
-    try:
-        return [int(word) for word in text.strip("[] ").replace(",", " ").split()]
-    except ValueError:
-        raise MtpError(f"{flag} takes whole numbers separated by commas, not {text!r:.60}") from None
+def print_table(
+    rows: Iterable[Sequence[str]],
+    right_from: int | None = None,
+    file: TextIO | None = None,
+    header: bool = True,
+    keys: int = 1,
+) -> None:
+    """Prints a table within the terminal's width, or 80 columns, and cuts nothing.
 
+    Headers and long text wrap. If that is not enough, the rest follows as another table with the same first `keys`
+    columns. Those from `right_from` on are figures.
+    """
+    from rich.cells import cell_len
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
 
-def block_size(text: str) -> int | Literal["auto"]:
-    if text.strip().lower() == "auto":
-        return "auto"
-    if not (re.fullmatch(r"\s*[0-9]{1,2}\s*", text) and 1 <= int(text) <= 16):
-        raise MtpError(f"--block-size takes a whole number from 1 to 16, or auto, not {text!r:.60}")
-    return int(text)
+    file, cells = file or sys.stdout, [[printable(cell) for cell in row] for row in rows]
+    console = Console(file=file, width=None if file.isatty() else 80, color_system=None, force_jupyter=False)
+    columns = list(zip(*cells, strict=True))
+    figures = range(len(columns) if right_from is None else right_from, len(columns))
+    wanted, needed = [], []
+    for column in columns:
+        widest = max(map(cell_len, column[header:]), default=0)
+        title = max(map(cell_len, column[0].split()), default=0) if header else 0
+        wanted.append(max(widest, cell_len(column[0]), 1))
+        needed.append(max(min(widest, _WIDEST), title, 1))
+    for number, part in enumerate(_parts(needed, keys, console.width)):
+        spare, shown = console.width + _GAP - sum(needed[at] + _GAP for at in part), []
+        for at in part:
+            spare -= (extra := max(0, min(spare, wanted[at] - needed[at])))
+            heading, side = Text(columns[at][0]), "right" if at in figures else "left"
+            shown.append(Column(heading, justify=side, width=needed[at] + extra, overflow="fold"))  # type: ignore[arg-type]
+        table = Table(*shown, box=None, show_header=header, pad_edge=False)
+        for row in cells[header:]:
+            table.add_row(*(Text(row[at]) for at in part))
+        with console.capture() as captured:
+            console.print(table)
+        print(*[""] * bool(number), *(line.rstrip() for line in captured.get().splitlines()), sep="\n", file=file)
 
 
 @contextmanager
@@ -137,40 +114,3 @@ def prefill_progress() -> Iterator[Callable[[int, int], None]]:
                 bar(done, total)
 
         yield report
-
-
-def run(app: typer.Typer, name: str, arguments: Sequence[str]) -> NoReturn:
-    """Runs a command line. Bad input ends in one line and status 2."""
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # so that trials are saved and scratch files removed
-        if signal.getsignal(ending) != signal.SIG_IGN:
-            signal.signal(ending, lambda number, frame: sys.exit(128 + number))
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    said = set()
-
-    def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        if str(message) not in said:
-            said.add(str(message))
-            note(f"warning: {message}")
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", MtpWarning)
-        warnings.showwarning = show
-        try:
-            status = typer.main.get_command(app).main(list(arguments), name, standalone_mode=False)
-            sys.stdout.flush()
-            sys.exit(status)
-        except (KeyboardInterrupt, typer.Abort):
-            sys.exit(130)
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            sys.exit(141)
-        except (MtpError, OSError) as error:
-            note(f"error: {error}")
-        except MemoryError:
-            note("error: out of memory; try --expert-cache, --kv-type, a smaller --prefill-chunk or a smaller model")
-        except Exception as error:
-            if not hasattr(error, "format_message"):  # Click's usage errors, from whichever copy Typer uses
-                raise
-            note(f"error: {error.format_message().rstrip('.')}; see `{name} --help`")
-    sys.exit(2)

@@ -17,11 +17,11 @@ from pathlib import Path
 import numpy as np
 
 import mtp
-from mtp.generation import Generation
-from mtp.loop import Snapshot
-from mtp.prefixes import Prefixes
-from mtp_experiments.statistics import paired_ratio
-from mtp_experiments.table import with_interval
+from mtp.engine.decoding import Snapshot
+from mtp.engine.generation import Generation
+from mtp.engine.prefixes import Prefixes
+from mtp_experiments.analysis.statistics import paired_ratio
+from mtp_experiments.reports.tables import with_interval
 
 TOKENS = 48
 
@@ -60,7 +60,7 @@ class Deep(Prefixes):
 
     def __init__(self, model: mtp.Model, depth: int) -> None:
         super().__init__(0)
-        target, chance = model._target, np.random.default_rng(0)
+        target, chance = model.target, np.random.default_rng(0)
         config, state = target.config, target.new_state()
         rows = chance.standard_normal((depth, config.kv_heads * config.head_size), np.float32)
         query = np.ones((1, 2 * config.heads * config.head_size), np.float32)
@@ -81,7 +81,7 @@ def main(path: str, programs: str, cells: str = "65536", kv_types: str = "f16,q8
         deep = Deep(model, depth)
         with tempfile.TemporaryDirectory() as scratch:
             session = Path(scratch, "session")
-            line = [f"{programs}/llama-completion", "-m", path, "-t", str(model._target.ops.threads), "-c"]
+            line = [f"{programs}/llama-completion", "-m", path, "-t", str(model.ops.threads), "-c"]
             line += [str(depth + 256), "-ctk", kv_type, "-ctv", kv_type, "--prompt-cache", str(session)]
             theirs([*line, "-p", " ".join(map(str, range(60)))], 1)
             session.write_bytes(deepened(session.read_bytes(), depth))

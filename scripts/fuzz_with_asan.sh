@@ -11,4 +11,4 @@ pip install --quiet --no-deps --target "$site" -Ccmake.define.CMAKE_CXX_FLAGS="-
 export PYTHONPATH="$site:$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
 export LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0
 python -SP -c "import mtp_kernels._native as native; assert native.__file__.startswith('$site')"
-python -SP -m pytest --capture=sys --fuzz-cases "${1:-1000}" tests/kernels tests/runtime/test_damaged_files.py -k "not mlx and not beyond_memory"
+python -SP -m pytest --capture=sys --fuzz-cases "${1:-1000}" tests/kernels tests/runtime/read/test_damaged_files.py -k "not mlx and not beyond_memory"

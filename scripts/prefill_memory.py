@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import mtp
-from mtp.generation import Generation
+from mtp.engine.generation import Generation
 from mtp_runtime.footprint import state_bytes
 
 
@@ -20,11 +20,11 @@ def resident(name: str) -> float:
 
 def main(name: str, tokens: str, kv_type: str = "auto", expert_cache: str | None = None) -> None:
     model = mtp.load(name, backend="cpu", kv_type=kv_type, expert_cache=expert_cache)
-    prompt = np.random.default_rng(0).integers(model._checkpoint.config.vocabulary, size=int(tokens))
+    prompt = np.random.default_rng(0).integers(model.checkpoint.config.vocabulary, size=int(tokens))
     generation, most = Generation(model, prompt.tolist(), max_tokens=24, ignore_eos=True), 0.0
 
     def report(label: str, length: int) -> None:
-        state = state_bytes(model._checkpoint, model.dtype, length, model._target.storage.kv_types) / 1e6
+        state = state_bytes(model.checkpoint, model.dtype, length, model.target.savings.kv_types) / 1e6
         figures = f"peak {resident('VmHWM'):.0f} MB, most unmapped {most:.0f} MB, state {state:.0f} MB"
         print(f"{label}: {figures}", flush=True)
 

@@ -12,8 +12,8 @@ import time
 import numpy as np
 
 import mtp
-from mtp.generation import Generation
-from mtp.sampling import Sampler, Sampling, SharedNoise, all_ids
+from mtp.engine.generation import Generation
+from mtp.speculation.sampling import Sampler, Sampling, SharedNoise, all_ids
 
 SETTINGS = [Sampling(0.8), Sampling(1, top_p=0.95), Sampling(1, top_k=20, top_p=0.95, presence_penalty=1.5)]
 

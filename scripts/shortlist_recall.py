@@ -12,21 +12,21 @@ from pathlib import Path
 import numpy as np
 
 import mtp
-from mtp.prompts import read_prompts
-from mtp.request import prompt_ids
+from mtp.engine.request import prompt_ids
+from mtp.prompt_files import read_prompts
 
 POSITIONS = 1000  # at most, for each category
 
 
 def main(name: str, prompts: str) -> None:
     model = mtp.load(name, backend="cpu")
-    target, ops = model._target, model._target.ops
+    target, ops = model.target, model.ops
     shortlist = ops.shortlist(target.lm_head, target.config.vocabulary)
     assert shortlist
     hits: dict[str, list[bool]] = defaultdict(list)
     for prompt in read_prompts(Path(prompts)):
         if room := POSITIONS - len(hits[prompt.category]):
-            ids = prompt_ids(model._checkpoint, prompt.content, raw=True)[: min(room, 200)]
+            ids = prompt_ids(model.checkpoint, prompt.content, raw=True)[: min(room, 200)]
             hidden = target.forward(ops.tokens(ids), target.new_state())
             best = [listed[scores.argmax()] for listed, scores in (shortlist(row[None]) for row in hidden.normed)]
             hits[prompt.category] += list(np.array(best) == target.greedy(hidden))

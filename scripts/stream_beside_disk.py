@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import mtp
-from mtp_experiments.statistics import paired_ratio
-from mtp_experiments.table import with_interval
+from mtp_experiments.analysis.statistics import paired_ratio
+from mtp_experiments.reports.tables import with_interval
 from mtp_runtime.checkpoint import is_routed
 from mtp_runtime.pages import place_of
 from mtp_runtime.streaming.files import ALIGNMENT, aligned_bytes
@@ -40,7 +40,7 @@ def disk_rate(path: str, size: int) -> float:
 
 def main(name: str, slots: str = "16", rounds: str = "4") -> None:
     model, rates = mtp.load(name, backend="cpu", expert_cache=slots, file_cache=False), []
-    matrix = next(w.data if w.data.ndim == 2 else w.data[0] for n, w in model._checkpoint.weights() if is_routed(n))
+    matrix = next(w.data if w.data.ndim == 2 else w.data[0] for n, w in model.checkpoint.weights() if is_routed(n))
     place = place_of(matrix)
     assert place
     for number in range(int(rounds)):

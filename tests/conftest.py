@@ -17,7 +17,7 @@ hypothesis.settings.load_profile("seeded")
 def tiny_model(tmp_path_factory):
     """tiny_model(kind) is a folder that tests must not change; `bits` and `layout` convert it."""
     import tiny
-    from mtp.conversion import convert
+    from mtp.tools.convert import convert
 
     root = tmp_path_factory.mktemp("models")
 

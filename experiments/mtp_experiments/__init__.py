@@ -4,15 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .divergence.study import diverge
-    from .markup import colored_text
-    from .pairing import compare
-    from .plots import plot_acceptance, plot_categories, plot_phases, plot_siblings, plot_speedup
-    from .prediction import cost_model
-    from .results import read_trials
-    from .summary import summarize
-    from .sweep import run_sweep
-    from .traces import replay
+    from .analysis.comparison import compare
+    from .analysis.prediction import cost_model
+    from .analysis.replay import replay
+    from .analysis.summary import summarize
+    from .api import diverge, run_sweep
+    from .reports.markup import colored_text
+    from .reports.plots import plot_acceptance, plot_categories, plot_phases, plot_siblings, plot_speedup
+    from .storage.results import read_trials
 
 __all__ = [
     "colored_text",
@@ -30,15 +29,15 @@ __all__ = [
     "summarize",
 ]
 _HOMES = {
-    **{name: "plots" for name in __all__ if name.startswith("plot_")},
-    "colored_text": "markup",
-    "compare": "pairing",
-    "cost_model": "prediction",
-    "diverge": "divergence.study",
-    "read_trials": "results",
-    "replay": "traces",
-    "run_sweep": "sweep",
-    "summarize": "summary",
+    **{name: "reports.plots" for name in __all__ if name.startswith("plot_")},
+    "colored_text": "reports.markup",
+    "compare": "analysis.comparison",
+    "cost_model": "analysis.prediction",
+    "diverge": "api",
+    "read_trials": "storage.results",
+    "replay": "analysis.replay",
+    "run_sweep": "api",
+    "summarize": "analysis.summary",
 }
 
 

@@ -117,7 +117,7 @@ void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, 
     for (int head = 0; query >= 0 && head < l.heads; ++head) {
       float* to = placed + query * width + head * size;
       place(engine, l, l.query_norm, turns, q + (query * l.heads + head) * query_stride, to);
-      engine.kernels.blend(1 / std::sqrt(float(size)), to, 0, to, l.size);
+      engine.kernels.blend(l.score_gain / std::sqrt(float(size)), to, 0, to, l.size);
       keys_.rotate(to);
     }
   });

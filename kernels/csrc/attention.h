@@ -12,6 +12,7 @@ struct Attention {
   float eps;
   std::vector<float> query_norm, key_norm;  // empty for none
   std::vector<float> frequencies;           // one per rotated pair
+  float score_gain = 1;                     // scores are this over the root of the size, times q . k
 
   int query_width() const { return heads * size * (gated ? 2 : 1); }
 };

@@ -197,6 +197,18 @@ Output add(Engine& engine, const Rows& rows, const Rows& other) {
   return out;
 }
 
+Output scale(Engine& engine, const Rows& rows, float factor) {
+  const Input x = input(rows);
+  Output out = make_array({rows.shape(0), rows.shape(1)});
+  Operation operation(engine);
+  engine.for_rows(x.rows, x.columns, [&](int64_t row) {
+    float* scaled = out.data() + row * x.columns;
+    for (int i = 0; i < x.columns; ++i) scaled[i] = factor * x.data[row * x.columns + i];
+    engine.round(scaled, x.columns);
+  });
+  return out;
+}
+
 Output rms_norm(Engine& engine, const Rows& rows, const Row& gamma, float eps) {
   const Input x = input(rows);
   require(gamma.shape(0) == rows.shape(1), "a norm has the wrong length");
@@ -221,38 +233,40 @@ Output dense_mlp(Engine& engine, const Rows& rows, const Stack& gate, const Stac
   return out;
 }
 
-Output sparse_mlp(Engine& engine, const Rows& rows, int top_k, const Stack& router, const Stack& gate, const Stack& up,
-                  const Stack& down, const Stack& mix, const Stack& shared_gate, const Stack& shared_up,
-                  const Stack& shared_down) {
+// `shared` is empty, or the shared expert's share, gate, up and down.
+Output sparse_mlp(Engine& engine, const Rows& rows, int top_k, bool normalized, const Stack& router, const Stack& gate,
+                  const Stack& up, const Stack& down, const std::vector<const Stack*>& shared) {
   const Input x = input(rows);
-  const Moe weights{router.only(),
-                    {gate.matrices, up.matrices, down.matrices},
-                    top_k,
-                    mix.only(),
-                    {shared_gate.matrices, shared_up.matrices, shared_down.matrices}};
+  Moe weights{router.only(), {gate.matrices, up.matrices, down.matrices}, top_k, normalized, std::nullopt};
+  if (!shared.empty()) {
+    require(shared.size() == 4 && shared[0] && shared[1] && shared[2] && shared[3], "a shared expert has four weights");
+    weights.shared.emplace(
+        SharedExpert{shared[0]->only(), {shared[1]->matrices, shared[2]->matrices, shared[3]->matrices}});
+  }
   Output out = make_array({rows.shape(0), rows.shape(1)});
   Operation operation(engine);
   moe(engine, x, weights, out.data());
   return out;
 }
 
-auto route(Engine& engine, const Rows& rows, size_t top_k) {
+auto route(Engine& engine, const Rows& rows, size_t top_k, bool normalized) {
   const Input logits = input(rows);
   const int k = checked(top_k, logits.columns);
   std::pair out{make_array<int32_t>({rows.shape(0), top_k}), make_array({rows.shape(0), top_k})};
   Operation operation(engine);
-  choose_experts(engine, logits.data, logits.rows, logits.columns, k, out.first.data(), out.second.data());
+  choose_experts(engine, logits.data, logits.rows, logits.columns, k, normalized, out.first.data(), out.second.data());
   return out;
 }
 
-Output mix_experts(Engine& engine, const Rows& shared, const Rows& gate, const Rows& shares, const Rows& results) {
-  const Input x = input(shared);
-  const int k = checked(shares.shape(1));
-  Output out = make_array({shared.shape(0), shared.shape(1)});
+Output mix_experts(Engine& engine, const Rows& shares, const Rows& results, const std::optional<Rows>& shared,
+                   const std::optional<Rows>& gate) {
+  const int rows = checked(shares.shape(0)), k = checked(shares.shape(1)), width = checked(results.shape(1));
+  require(shared.has_value() == gate.has_value(), "a shared expert needs its gate");
+  Output out = make_array({shares.shape(0), results.shape(1)});
   Operation operation(engine);
-  std::copy_n(x.data, shared.size(), out.data());
-  add_experts(engine, x.rows, x.columns, k, shaped(gate, x.rows, 1), shaped(shares, x.rows, k),
-              shaped(results, size_t(x.rows) * k, x.columns), out.data());
+  if (shared) std::copy_n(shaped(*shared, rows, width), shared->size(), out.data());
+  add_experts(engine, rows, width, k, gate ? shaped(*gate, rows, 1) : nullptr, shares.data(),
+              shaped(results, size_t(rows) * k, width), out.data());
   return out;
 }
 
@@ -325,7 +339,8 @@ void bind_layers(nb::module_& m) {
 
   nb::class_<Attention>(m, "Attention")
       .def("__init__", [](Attention* self, size_t heads, size_t kv_heads, size_t size, bool gated, bool interleaved,
-                          float eps, const Row& query_norm, const Row& key_norm, const Row& frequencies) {
+                          float eps, const Row& query_norm, const Row& key_norm, const Row& frequencies,
+                          float score_gain) {
         const size_t normed = query_norm.size() ? size : 0;
         Attention l{checked(heads, kMost),
                     checked(kv_heads, kMost),
@@ -335,7 +350,8 @@ void bind_layers(nb::module_& m) {
                     eps,
                     copied(query_norm, normed),
                     copied(key_norm, normed),
-                    copied(frequencies, frequencies.size())};
+                    copied(frequencies, frequencies.size()),
+                    score_gain};
         require(heads % kv_heads == 0, "query heads must be a multiple of key heads");
         require(2 * frequencies.size() <= size, "more dimensions are rotated than a head has");
         new (self) Attention(std::move(l));
@@ -409,6 +425,7 @@ NB_MODULE(_native, m) {
                       size_t phase) { return std::pair(self.costs.at(phase).seconds, self.costs.at(phase).bytes); })
       .def("embed", embed)
       .def("add", add)
+      .def("scale", scale)
       .def("rms_norm", rms_norm)
       .def("add_norm", add_norm)
       .def("product", product)
@@ -418,7 +435,8 @@ NB_MODULE(_native, m) {
       .def("mlp", dense_mlp)
       .def("moe", sparse_mlp)
       .def("route", route)
-      .def("mix_experts", mix_experts)
+      .def("mix_experts", mix_experts, nb::arg("shares"), nb::arg("results"), nb::arg("shared") = nb::none(),
+           nb::arg("gate") = nb::none())
       .def("gated_delta", gated_delta)
       .def("attention", attention)
       .def("read_all", read_all);

@@ -31,8 +31,9 @@ struct Hidden {
   }
 };
 
-// The k largest logits, best first and lowest index on a tie, and their softmax.
-void route(const Kernels& kernels, const float* logits, int experts, int k, int* chosen, float* weights) {
+// The k largest logits, best first and lowest index on a tie, and their softmax: over those k if `normalized`,
+// else over all. It overwrites the logits.
+void route(const Kernels& kernels, float* logits, int experts, int k, bool normalized, int* chosen, float* weights) {
   int held = 0;
   for (int expert = 0; expert < experts; ++expert) {
     if (held == k && !(logits[expert] > weights[k - 1])) continue;
@@ -41,7 +42,8 @@ void route(const Kernels& kernels, const float* logits, int experts, int k, int*
     weights[at] = logits[expert], chosen[at] = expert;
   }
   float top;
-  const float total = kernels.exponentiate(weights, k, &top);
+  float total = kernels.exponentiate(weights, k, &top);
+  if (!normalized) total = kernels.exponentiate(logits, experts, &top);
   for (int rank = 0; rank < k; ++rank) weights[rank] /= total;
 }
 
@@ -56,22 +58,28 @@ void mlp(Engine& engine, Input x, const Mlp& w, float* out) {
 
 void moe(Engine& engine, Input x, const Moe& w, float* out) {
   const int experts = int(w.experts.gate.size()), k = w.top_k, rows = x.rows, width = x.columns;
-  require(w.router.rows == experts && w.shared_gate.rows == 1, "the router does not fit the experts");
+  require(w.router.rows == experts && (!w.shared || w.shared->gate.rows == 1), "the router does not fit the experts");
   require(k >= 1 && k <= experts && int64_t(rows) * k < INT32_MAX, "top_k is out of range");
   const int pairs = rows * k;  // pair p is rank p % k of row p / k
   Arena& arena = engine.arena;
-  Hidden shared(engine, w.shared, 1, rows, width), routed(engine, w.experts, experts, pairs, width);
+  Hidden routed(engine, w.experts, experts, pairs, width);
+  std::optional<Hidden> shared;
 
-  float *logits = arena.take<float>(size_t(rows) * experts), *shared_logits = arena.take<float>(rows);
-  std::vector<Product> products = {
-      engine.product(w.router, x, logits, rows), engine.product(w.shared_gate, x, shared_logits, rows),
-      engine.product(w.shared.gate[0], x, shared.gate, rows), engine.product(w.shared.up[0], x, shared.up, rows)};
+  float *logits = arena.take<float>(size_t(rows) * experts), *shared_logits = nullptr;
+  std::vector<Product> products = {engine.product(w.router, x, logits, rows)};
+  if (w.shared) {
+    shared.emplace(engine, w.shared->mlp, 1, rows, width);
+    shared_logits = arena.take<float>(rows);
+    products.push_back(engine.product(w.shared->gate, x, shared_logits, rows));
+    products.push_back(engine.product(w.shared->mlp.gate[0], x, shared->gate, rows));
+    products.push_back(engine.product(w.shared->mlp.up[0], x, shared->up, rows));
+  }
   products[0].round = false;
   engine.run(products);
 
   int *chosen = arena.take<int>(pairs), *by_expert = arena.take<int>(pairs), *sources = arena.take<int>(pairs);
   float* weights = arena.take<float>(pairs);
-  choose_experts(engine, logits, rows, experts, k, chosen, weights);
+  choose_experts(engine, logits, rows, experts, k, w.normalized, chosen, weights);
   std::iota(by_expert, by_expert + pairs, 0);
   std::sort(by_expert, by_expert + pairs,
             [&](int a, int b) { return std::pair(chosen[a], a) < std::pair(chosen[b], b); });
@@ -92,11 +100,12 @@ void moe(Engine& engine, Input x, const Moe& w, float* out) {
     products.push_back(engine.product(w.experts.up[expert], x, routed.up, count, sources + first, by_expert + first));
   });
   engine.run(products);
-  shared.activate(engine);
+  if (shared) shared->activate(engine);
   routed.activate(engine);
 
   float* results = arena.take<float>(size_t(pairs) * width);
-  products = {engine.product(w.shared.down[0], shared.input, out, rows)};
+  products.clear();
+  if (shared) products.push_back(engine.product(w.shared->mlp.down[0], shared->input, out, rows));
   for_each_expert([&](int expert, int first, int count) {
     products.push_back(
         engine.product(w.experts.down[expert], routed.input, results, count, by_expert + first, by_expert + first));
@@ -105,9 +114,12 @@ void moe(Engine& engine, Input x, const Moe& w, float* out) {
   add_experts(engine, rows, width, k, shared_logits, weights, results, out);
 }
 
-void choose_experts(Engine& engine, const float* logits, int rows, int experts, int k, int* chosen, float* shares) {
+void choose_experts(Engine& engine, const float* logits, int rows, int experts, int k, bool normalized, int* chosen,
+                    float* shares) {
+  float* scratch = engine.arena.take<float>(size_t(rows) * experts);
+  std::copy_n(logits, size_t(rows) * experts, scratch);
   engine.for_rows(rows, 4 * experts, [&](int64_t row) {
-    route(engine.kernels, logits + row * experts, experts, k, chosen + row * k, shares + row * k);
+    route(engine.kernels, scratch + row * experts, experts, k, normalized, chosen + row * k, shares + row * k);
   });
   std::vector<bool> seen(experts);
   for (int64_t pair = 0; pair < int64_t(rows) * k; ++pair) seen[chosen[pair]] = true;
@@ -117,7 +129,8 @@ void choose_experts(Engine& engine, const float* logits, int rows, int experts, 
 void add_experts(Engine& engine, int rows, int width, int k, const float* shared_logits, const float* shares,
                  const float* results, float* out) {
   engine.for_rows(rows, int64_t(k) * width, [&](int64_t row) {
-    float keep = 1 / (1 + std::exp(-shared_logits[row]));
+    if (!shared_logits) std::fill_n(out + row * width, width, 0.f);
+    float keep = shared_logits ? 1 / (1 + std::exp(-shared_logits[row])) : 1;
     for (int64_t pair = row * k; pair < (row + 1) * k; ++pair, keep = 1) {
       engine.kernels.blend(keep, out + row * width, shares[pair], results + pair * width, width);
     }

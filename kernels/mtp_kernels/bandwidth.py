@@ -7,25 +7,25 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from .backends import checked_threads
+from .backends import default_threads
 from .errors import MtpError
 
 if TYPE_CHECKING:
-    from .native import NativeOps
+    from .backends.cpu import NativeOps
 
 POOL_BYTES = 2**30  # well beyond any cache
 
 
 def native_ops(threads: int | None, simd: str | None = None) -> "NativeOps":
     try:
-        from .native import NativeOps, simd_targets
+        from .backends.cpu import NativeOps, simd_targets
     except ImportError as error:
         raise MtpError(
             "the native kernels are not compiled; install a C++20 compiler, then reinstall mtp-bench"
         ) from error
     if simd not in (None, *simd_targets()):
         raise MtpError(f"this CPU cannot run {simd!r}; use one of {', '.join(simd_targets())}")
-    return NativeOps("bfloat16", checked_threads(threads), True, simd)
+    return NativeOps("bfloat16", threads or default_threads(), True, simd)
 
 
 def byte_pool() -> NDArray[np.uint8]:

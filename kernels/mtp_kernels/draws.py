@@ -10,7 +10,7 @@ from .weights import Floats
 
 
 def reference_softmax_weights(logits: Floats, scale: float) -> Floats:
-    """The largest is 1. None is below e^-60, which is never drawn, as subnormal numbers are slow."""
+    """exp(scale * logits) over its largest value. They stop at e^-60, which is never drawn, as subnormals are slow."""
     with np.errstate(over="ignore"):
         return np.asarray(np.exp(np.maximum((logits - logits.max()) * np.float32(scale), -60)), np.float32)
 

@@ -1,3 +1,6 @@
+"""The error and the warning that users see."""
+
+
 class MtpError(Exception):
     """A problem that the user can fix. The message is one line: the cause, then the fix."""
 

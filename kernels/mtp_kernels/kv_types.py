@@ -50,7 +50,7 @@ def resolve_kv_types(request: str, dtype: str, heads_per_key: int, size: int) ->
 
 
 def row_bytes(name: str, size: int) -> int:
-    """Of one head's key or value."""
+    """The size of one head's key or value."""
     if name in FLOAT_TYPES:
         return size * FLOAT_TYPES[name].itemsize
     return size * CODE_BITS[name] // 8 + 2 * (1 if name in LEVELS else size // BLOCK)
@@ -58,7 +58,7 @@ def row_bytes(name: str, size: int) -> int:
 
 @cache
 def rotation(size: int) -> Floats:
-    """Orthonormal, for `x @ rotation`: fixed signs, then Walsh-Hadamard over the largest power of two that fits."""
+    """An orthonormal matrix for `x @ rotation`: fixed signs, then Walsh-Hadamard over the largest power of two."""
     mixed = np.arange(1, size + 1, dtype=np.uint32) * np.uint32(0x9E3779B1)
     signs = np.where((mixed ^ mixed >> 15) * np.uint32(0x85EBCA6B) >> 31, -1, 1)
     run = size & -size

@@ -49,6 +49,11 @@ class AttentionSpec:
     key_norm: Floats | None
     frequencies: Floats  # radians per position, for each rotated pair
     stored: KvTypes | None = None  # None for the activations' type
+    score_gain: float = 1.0  # over the usual scale
+
+    @property
+    def score_scale(self) -> float:
+        return float(self.score_gain * self.size**-0.5)
 
 
 PHASES = ("gdn", "attention", "experts", "lm_head", "drafting")
@@ -69,13 +74,14 @@ class Moe(NamedTuple):
     top_k: int
     router: Handle
     experts: Mlp | None  # None if the caller runs them, between `route` and `mix_experts`
-    shared_gate: Handle
-    shared: Mlp
+    shared_gate: Handle | None = None  # None without a shared expert
+    shared: Mlp | None = None
+    normalized: bool = True  # the chosen experts' shares are rescaled to add up to 1
 
 
 class LayerState(Protocol):
     def copy(self) -> Self:
-        """What either then does leaves the other as it was. They may share memory."""
+        """An independent copy, though the two may share memory."""
 
     def allocations(self) -> Mapping[int, int]:
         """Its memory, as bytes by an identity that is the same in the states that share them."""
@@ -192,11 +198,14 @@ class Ops(ABC):
 
     @abstractmethod
     def embed(self, weight: Handle, tokens: Array) -> Array:
-        """Id -1, which `argmax` gives for broken logits, reads the last row."""
+        """The tokens' rows of the weight. Id -1, which `argmax` gives for broken logits, reads the last row."""
 
     @abstractmethod
     def add(self, x: Array, y: Array) -> Array:
-        """`y` may be a single row."""
+        """x + y. `y` may be a single row."""
+
+    def scale(self, x: Array, factor: float) -> Array:
+        return x * factor
 
     @abstractmethod
     def rms_norm(self, x: Array, gamma: Handle, eps: float) -> Array: ...
@@ -235,8 +244,8 @@ class Ops(ABC):
         """The first step of `moe`: each row's experts, on the host, and their shares. Both are [rows, top_k]."""
         raise NotImplementedError
 
-    def mix_experts(self, x: Array, weights: Moe, shared: Array, shares: Array, results: Array) -> Array:
-        """The last step of `moe`. `results` has a row for each of `shares`, and `shared` is the shared expert's."""
+    def mix_experts(self, x: Array, weights: Moe, shared: Array | None, shares: Array, results: Array) -> Array:
+        """The last step of `moe`. `results` has a row for each of `shares`; `shared` is any shared expert's."""
         raise NotImplementedError
 
     @abstractmethod

@@ -58,7 +58,7 @@ def _types(schema: Any, root: Any, seen: set[int]) -> Iterator[str]:
 
 
 def _typed(text: str, name: str, schema: Any) -> Any:
-    """A value that does not fit its schema stays text, for the client to judge."""
+    """An argument in its schema's type. One that does not fit stays text, for the client to judge."""
     properties = schema.get("properties") if isinstance(schema, dict) else None
     types = set(_types(properties.get(name) if isinstance(properties, dict) else None, schema, set()))
     word = text.strip().lower()
@@ -73,7 +73,7 @@ def _typed(text: str, name: str, schema: Any) -> Any:
 
 
 def _from_json(body: str, schemas: Schemas) -> Call | None:
-    """The form that Qwen2.5 and Qwen3 use."""
+    """A call in the form that Qwen2.5 and Qwen3 use."""
     try:
         found = strict_json(body)
         call = Call(found["name"], found.get("arguments", {}))
@@ -83,7 +83,7 @@ def _from_json(body: str, schemas: Schemas) -> Call | None:
 
 
 def parse_call(body: str, schemas: Schemas) -> Call | None:
-    """None if it is malformed, or names no offered function."""
+    """The call in that text, or None if it is malformed or names no offered function."""
     if not (function := _FUNCTION.fullmatch(body)):
         return _from_json(body, schemas)
     name, rest, at, arguments = function[1].strip(), function[2].rstrip(), 0, dict[str, Any]()

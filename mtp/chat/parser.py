@@ -18,7 +18,7 @@ Part = Text | Call
 
 
 def _settled(text: str, markers: Sequence[str]) -> str:
-    """Without the longest end that could grow into a marker."""
+    """The text without the longest end that could grow into a marker."""
     earliest = max(0, len(text) - max(map(len, markers), default=0) + 1)
     begun = (at for at in range(earliest, len(text)) if any(marker.startswith(text[at:]) for marker in markers))
     return text[: next(begun, None)]
@@ -76,7 +76,7 @@ class _Stops:
 
 
 class _Calls:
-    """A call is held back until it ends, since a malformed one must come out as text."""
+    """Finds the calls in the text. Each is held back until it ends, since a malformed one must come out as text."""
 
     def __init__(self, schemas: Schemas) -> None:
         self._schemas = schemas
@@ -84,7 +84,7 @@ class _Calls:
         self._gap: str | None = None  # after a call: the white space that was before it, for any text that follows
 
     def _end(self, start: int) -> int | None:
-        """A closing tag inside a value is part of it, unless the function closes there too."""
+        """Where the call ends. A closing tag inside a value is part of it, unless the function closes there too."""
         for found in re.finditer(CALLED, self._held[start:]):
             body = self._held[start : start + found.start()]
             if body.rfind("<parameter=") <= body.rfind("</parameter>") or body.rstrip().endswith("</function>"):

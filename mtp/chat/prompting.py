@@ -24,7 +24,7 @@ class ChatPrompt(NamedTuple):
 def chat_prompt(
     tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
 ) -> ChatPrompt:
-    """The borders are found by asking the template what it makes of the conversations that may come next."""
+    """The prompt. Its borders come from what the template makes of the conversations that may come next."""
     text = tokenizer.render(messages, variables)
     ids, ends = tokenizer.encode_with_ends(text)
     reply, question = {"role": "assistant", "content": "\x01"}, {"role": "user", "content": "\x01"}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mtp_runtime.tokenizer import Detokenizer, Tokenizer
 
-from ..generation import Generation
+from ..engine.generation import Generation
 from .calls import Call
 from .parser import Dialect, Parser, Part
 

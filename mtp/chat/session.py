@@ -9,10 +9,10 @@ from typing import Any
 
 from mtp_kernels.errors import MtpError
 
-from ..generation import Generation, decode_round
+from ..engine.generation import Generation, decode_round
+from ..engine.prefixes import Prefixes
+from ..engine.request import Options, tokenizer_of
 from ..model import Model
-from ..prefixes import Prefixes
-from ..request import Options, tokenizer_of
 from ..terminal import note, prefill_progress, printable
 from .parser import Dialect, Text
 from .prompting import chat_prompt
@@ -24,7 +24,7 @@ _DIM, _GREEN = "2", "32"
 
 @contextlib.contextmanager
 def _interruptions() -> Iterator[list[int]]:
-    """Ctrl-C waits for the end of a round, so that the state stays whole. A second one does not wait."""
+    """Notes a Ctrl-C, so that the round can end and the state stay whole. A second one does not wait."""
     seen: list[int] = []
 
     def notice(number: int, frame: Any) -> None:
@@ -41,7 +41,7 @@ def _interruptions() -> Iterator[list[int]]:
 class Session:
     def __init__(self, model: Model, options: Options, system: str | None, color: bool, prefix_bytes: int) -> None:
         self._model, self._options, self._color = model, options, color
-        self._tokenizer, self._prefixes = tokenizer_of(model._checkpoint), Prefixes(prefix_bytes)
+        self._tokenizer, self._prefixes = tokenizer_of(model.checkpoint), Prefixes(prefix_bytes)
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages = list(self._opening)
         self._variables = {} if options.get("thinking") is None else {"enable_thinking": options["thinking"]}
@@ -53,7 +53,7 @@ class Session:
         return Reply(generation, self._tokenizer, Dialect(reasoning=prompt.reasoning)), prompt.borders
 
     def _show(self, reply: Reply, said: dict[str, str]) -> None:
-        """Reasoning goes to standard error. A round's tokens are accepted drafts, all but the last."""
+        """Prints what is new, with reasoning on standard error. All of a round's tokens but the last were drafts."""
         for index, parts in reply.read():
             drafted = self._color and index < len(reply.generation.token_ids) - 1
             for kind, text in (part for part in parts if isinstance(part, Text)):
@@ -72,7 +72,7 @@ class Session:
     def answer(self, question: str) -> None:
         reply, borders = self._start(question)
         generation, said = reply.generation, {"reasoning": "", "content": ""}
-        with self._model._target.ops.running(), _interruptions() as interrupted:
+        with self._model.ops.running(), _interruptions() as interrupted:
             with prefill_progress() as progress:
                 for done in generation.prefill(self._prefixes, borders):
                     progress(done - generation.cached, len(generation.request.prompt_ids) - generation.cached)

@@ -19,7 +19,7 @@ from mtp_runtime.tokenizer import Tokenizer
 
 from .errors import ApiError
 from .metrics import Metrics
-from .orders import Desk, Order
+from .requests import ChoiceRequest, RequestReader
 from .responses import ChatWriter, Writer
 from .scheduler import Job, Scheduler, Update
 from .schemas import ChatBody, CompletionBody, parse_body
@@ -31,7 +31,9 @@ _MOST_DROPPED = 10**8  # bytes
 class _Exchange:
     """One request's jobs. They are cancelled as soon as the client is gone, whether or not anything is being sent."""
 
-    def __init__(self, request: Request, scheduler: Scheduler, orders: Sequence[Order], writer: Writer) -> None:
+    def __init__(
+        self, request: Request, scheduler: Scheduler, choices: Sequence[ChoiceRequest], writer: Writer
+    ) -> None:
         loop, self._writer = asyncio.get_running_loop(), writer
         self._events: asyncio.Queue[Update | ApiError] = asyncio.Queue()
 
@@ -40,7 +42,7 @@ class _Exchange:
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
         events = self._events
-        self._jobs = [Job(writer.name, choice, order, send) for choice, order in enumerate(orders)]
+        self._jobs = [Job(writer.name, choice, each, send) for choice, each in enumerate(choices)]
         scheduler.submit(self._jobs)
         self._watcher = asyncio.create_task(self._watch(request))
 
@@ -95,7 +97,7 @@ class _Exchange:
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
-    """An oversized body is read and dropped: most clients read no answer until they have sent it all."""
+    """The whole body. One over the limit is read and dropped: most clients read no answer until they have sent it."""
     body, size = bytearray(), 0
     try:
         async for chunk in request.stream():
@@ -112,7 +114,13 @@ async def _read_body(request: Request, limit: int) -> bytes:
 
 
 def make_app(
-    name: str, tokenizer: Tokenizer, desk: Desk, scheduler: Scheduler, metrics: Metrics, key: str | None, limit: int
+    name: str,
+    tokenizer: Tokenizer,
+    reader: RequestReader,
+    scheduler: Scheduler,
+    metrics: Metrics,
+    key: str | None,
+    limit: int,
 ) -> FastAPI:
     async def check_key(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -121,14 +129,14 @@ def make_app(
 
     app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(check_key)])
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "mtp-bench"}
-    card |= {"max_model_len": desk.context}
+    card |= {"max_model_len": reader.context}
 
     async def answer(request: Request, kind: type[ChatBody | CompletionBody], writer_kind: type[Writer]) -> Response:
         body = await run_in_threadpool(parse_body, kind, await _read_body(request, limit))
         scheduler.check_room(body.n * (len(body.prompt) if isinstance(body, CompletionBody) else 1))
-        orders = await run_in_threadpool(desk.orders, body)
-        writer = writer_kind(name, tokenizer, len(orders), body.n, orders[0].logprobs is not None)
-        exchange = _Exchange(request, scheduler, orders, writer)
+        choices = await run_in_threadpool(reader.choices, body)
+        writer = writer_kind(name, tokenizer, len(choices), body.n, choices[0].logprobs is not None)
+        exchange = _Exchange(request, scheduler, choices, writer)
         if not body.stream:
             return await exchange.whole()
         events = exchange.stream(bool(body.stream_options.include_usage), metrics)

@@ -28,11 +28,11 @@ class Metrics:
             "waiting": ("Sequences in the queue.", lambda: len(scheduler.waiting)),
             "prefix_cache_bytes": ("Memory held by snapshots.", lambda: scheduler.prefixes.bytes),
         }
-        if stream := model._target.storage.stream:
+        if stream := model.target.savings.stream:
             gauges |= {
-                "expert_hits": ("Experts found in their slots so far.", lambda: stream.totals.hits),
-                "expert_misses": ("Experts read so far.", lambda: stream.totals.misses),
-                "expert_read_bytes": ("Their bytes.", lambda: stream.totals.bytes),
+                "expert_hits": ("Experts found in their slots so far.", lambda: stream.traffic().hits),
+                "expert_misses": ("Experts read so far.", lambda: stream.traffic().misses),
+                "expert_read_bytes": ("Their bytes.", lambda: stream.traffic().bytes),
             }
         for name, (meaning, read) in gauges.items():
             Gauge(f"mtp_{name}", meaning, registry=registry).set_function(read)

@@ -11,7 +11,7 @@ from typing import Any
 
 from mtp_kernels.errors import MtpError
 
-from ..prompts import FORMAT_VERSION, MAX_BYTES
+from ..prompt_files import FORMAT_VERSION, MAX_BYTES
 from ..terminal import note
 from .scheduler import Running
 
@@ -19,7 +19,7 @@ _OF_RESULT = ("token_ids", "seed", "block_size", "policy", "prefill_s", "decode_
 
 
 def _append(path: Path, line: bytes) -> None:
-    """A whole line or none of it. What a killed server left of one is dropped first."""
+    """Appends a whole line or none of it. What a killed server left of one is dropped first."""
     descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
     try:
         size = os.fstat(descriptor).st_size
@@ -63,7 +63,7 @@ class Recorder:
             raise MtpError(f"cannot record to {folder}: {error.strerror}; choose another --record") from error
 
     def _prompt_file(self, adding: int) -> Path:
-        """The first that stays small enough for `mtp-bench` to read."""
+        """The first prompt file that stays small enough for `mtp-bench` to read."""
         while True:
             path = self._folder / ("prompts.jsonl" if self._number == 1 else f"prompts-{self._number}.jsonl")
             if not path.exists() or path.stat().st_size + adding < MAX_BYTES:
@@ -78,9 +78,9 @@ class Recorder:
         rounds = {"id": job.name, "choice": job.choice, "time": time.time(), "outcome": outcome}
         rounds |= {key: getattr(result, key) for key in _OF_RESULT} | asdict(generation.request.sampling)
         rounds |= {"usage": running.usage._asdict(), "rounds": [asdict(finished) for finished in generation.rounds]}
-        prompt = _line({"id": job.name, "choice": job.choice} | job.order.record)
+        prompt = _line({"id": job.name, "choice": job.choice} | job.request.record)
         try:
-            if job.order.record.get("prompt", "text").strip():  # a prompt set cannot hold a blank one
+            if job.request.record.get("prompt", "text").strip():  # a prompt set cannot hold a blank one
                 _append(self._prompt_file(len(prompt)), prompt)
             _append(self._folder / "rounds.jsonl", _line(rounds))
         except OSError as error:

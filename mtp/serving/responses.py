@@ -21,7 +21,7 @@ def _joined(parts: Sequence[Part], kind: str) -> str:
 
 
 class Writer:
-    """For /v1/completions."""
+    """Writes the response of /v1/completions."""
 
     _prefix, _whole_kind, _chunk_kind = "cmpl", "text_completion", "text_completion"
 
@@ -37,7 +37,7 @@ class Writer:
         return len(self._usages) == self._choices
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """The totals. A prompt counts once, however many choices it has."""
         counted = [u._replace(prompt=0, cached=0) if n % self._per_prompt else u for n, u in self._usages.items()]
         total = Usage(*map(sum, zip(*counted, strict=True)))
         return {

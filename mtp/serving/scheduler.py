@@ -11,18 +11,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mtp_kernels.errors import MtpError
-from mtp_runtime.streaming.experts import ExpertStream
+from mtp_runtime.savings import ExpertSource
 
 from ..chat.parser import Part
 from ..chat.reply import Reply
-from ..generation import Generation, decode_round
-from ..judges import Logprobs
+from ..engine.acceptors import Logprobs
+from ..engine.generation import Generation, decode_round
+from ..engine.prefixes import Prefixes
+from ..engine.request import tokenizer_of
 from ..model import Model
-from ..prefixes import Prefixes
-from ..request import tokenizer_of
 from ..terminal import note
 from .errors import ApiError
-from .orders import Order
+from .requests import ChoiceRequest
 
 
 class Usage(NamedTuple):
@@ -48,7 +48,7 @@ class Update(NamedTuple):
 class Job:
     name: str
     choice: int
-    order: Order
+    request: ChoiceRequest
     send: Callable[[Update | ApiError], None]
     cancelled: bool = False  # any thread may set it
     arrived: float = field(default_factory=time.monotonic)
@@ -65,22 +65,22 @@ class Running(NamedTuple):
         generation = self.reply.generation
         accepted, drafted = (sum(n) for n in (generation.acceptance.accepted_at, generation.acceptance.drafted_at))
         counts = (self.reply.tokens, self.reply.reasoning_tokens, accepted, drafted - accepted)
-        return Usage(len(self.job.order.ids), generation.cached, *counts)
+        return Usage(len(self.job.request.ids), generation.cached, *counts)
 
 
 Observer = Callable[[Running, str], None]  # told of each job that leaves its slot, and why
 
 
 class Scheduler:
-    def __init__(self, slots: int, queue: int, prefix_bytes: int) -> None:
+    def __init__(self, batch_size: int, queue: int, prefix_bytes: int) -> None:
         self.prefixes = Prefixes(prefix_bytes)
         self.observers: list[Observer] = []
         self.running: list[Running] = []
         self.waiting: deque[Job] = deque()
-        self._slots, self._capacity = slots, slots + queue
+        self._batch_size, self._capacity = batch_size, batch_size + queue
         self._changed = threading.Condition()
         self._stopping = False
-        self._stream: ExpertStream | None = None
+        self._stream: ExpertSource | None = None
 
     def start(self, load: Callable[[], Model]) -> Model:
         """Loads on the new thread, as MLX requires, and waits for that."""
@@ -88,11 +88,11 @@ class Scheduler:
         self._thread = threading.Thread(target=self._work, args=(load, loaded), name="mtp-model", daemon=True)
         self._thread.start()
         model = loaded.result()
-        self._stream = model._target.storage.stream
+        self._stream = model.target.savings.stream
         return model
 
     def stop(self) -> None:
-        """Every job gets an error after the current round."""
+        """Stops after the current round. Every job then gets an error."""
         with self._changed:
             self._stopping = True
             self._changed.notify()
@@ -122,14 +122,14 @@ class Scheduler:
                 raise ApiError(429, "the queue is full; try again shortly", code="queue_full")
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        """All or none."""
+        """Queues all of the jobs, or none."""
         with self._changed:
             self.check_room(len(jobs))
             self.waiting += jobs
             self._changed.notify()
 
     def _leave(self, running: Running, outcome: str, last: Update | ApiError | None) -> None:
-        """The client hears last, so that it finds the slot free and the counts up to date."""
+        """Ends a job. The client hears last, so that it finds the slot free and the counts up to date."""
         for observer in self.observers:
             observer(running, outcome)
         with self._changed:
@@ -139,7 +139,7 @@ class Scheduler:
 
     @contextmanager
     def _failing(self, affected: Sequence[Running]) -> Iterator[None]:
-        """An error ends the jobs that it touched, and the server goes on."""
+        """Turns an error into the end of the jobs that it touched. The server goes on."""
         try:
             yield
         except Exception as error:
@@ -152,17 +152,17 @@ class Scheduler:
     def _admit(self, model: Model) -> None:
         with self._changed:
             self.waiting = deque(job for job in self.waiting if not job.cancelled)
-            while self.waiting and len(self.running) < self._slots:
+            while self.waiting and len(self.running) < self._batch_size:
                 job = self.waiting.popleft()
                 try:
-                    generation = Generation(model, job.order.ids, **job.order.options)
+                    generation = Generation(model, job.request.ids, **job.request.options)
                 except Exception as error:  # a researcher's drafter can fail in any way
                     job.send(ApiError(500, str(error)))
                     continue
-                if job.order.logprobs is not None:
-                    generation.record_logprobs(job.order.logprobs)
-                reply = Reply(generation, tokenizer_of(model._checkpoint), job.order.dialect)
-                self.running.append(Running(job, reply, generation.prefill(self.prefixes, job.order.borders)))
+                if job.request.logprobs is not None:
+                    generation.record_logprobs(job.request.logprobs)
+                reply = Reply(generation, tokenizer_of(model.checkpoint), job.request.dialect)
+                self.running.append(Running(job, reply, generation.prefill(self.prefixes, job.request.borders)))
 
     def _report(self, running: Running) -> None:
         job, reply, generation = running.job, running.reply, running.reply.generation
@@ -211,7 +211,7 @@ class Scheduler:
             return loaded.set_exception(error)
         loaded.set_result(model)
         try:
-            with model._target.ops.running():
+            with model.ops.running():
                 while self._has_work():
                     self._step(model)
         finally:

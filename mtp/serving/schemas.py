@@ -1,10 +1,11 @@
 """What a request's body may hold. A field that would change the answer is either honoured or refused."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 
 from ..chat.calls import strict_json
+from ..settings import SAMPLING
 from .errors import ApiError, unsupported
 
 _HARMLESS = {
@@ -91,33 +92,32 @@ class _StreamOptions(_Strict):
     include_usage: bool | None = None
 
 
-class Common(_Strict):
+# Left out, each takes the server's default. Their bounds are checked with the rest of the request.
+_SAMPLING_FIELDS: dict[str, Any] = {name: (setting.kind | None, None) for name, setting in SAMPLING.items()}
+_Sampled: Any = create_model("Sampled", __base__=_Strict, **_SAMPLING_FIELDS)
+
+
+class Common(_Sampled):  # type: ignore[misc]
     model: str = ""  # any name will do
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     n: Annotated[int, Field(ge=1, le=128)] = 1
     max_tokens: _Count | None = None
-    stop: Annotated[list[_Stop], BeforeValidator(_listed), Field(max_length=16)] = []
+    stop: Annotated[list[_Stop], BeforeValidator(_listed), Field(max_length=16, default_factory=list)]
     seed: int | None = None
     ignore_eos: bool = False
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
 
 
 class ChatBody(Common):
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: _Count | None = None
-    tools: list[Tool] = []
+    tools: list[Tool] = Field(default_factory=list)
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
-    chat_template_kwargs: dict[str, bool | int | str | None] = {}
+    chat_template_kwargs: dict[str, bool | int | str | None] = Field(default_factory=dict)
 
 
 class CompletionBody(Common):
@@ -140,7 +140,7 @@ def parse_body(kind: type[Body], raw: bytes) -> Body:
         if name not in kind.model_fields and value != _NEUTRAL.get(name):
             raise unsupported(name, "leave it out")
     try:
-        return kind.model_validate(given)
+        return cast(Body, kind.model_validate(given))
     except ValidationError as error:
         first = error.errors()[0]
         param = ".".join(map(str, first["loc"]))[:120]

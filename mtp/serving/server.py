@@ -11,28 +11,30 @@ import uvicorn
 
 from mtp_kernels.errors import MtpError
 
+from ..engine.request import Options, tokenizer_of
 from ..model import Model
-from ..request import Options, tokenizer_of
 from ..terminal import note
 from .app import make_app
 from .metrics import Metrics
-from .orders import Desk
 from .recording import Recorder
+from .requests import RequestReader
 from .scheduler import Scheduler
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
+    """The flags of `mtp serve`, which hold the defaults."""
+
     name: str
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = None
-    slots: int = 4
-    queue: int = 64
-    context: int | None = None
-    prefix_bytes: int = 10**9
-    body_bytes: int = 8 * 10**6
-    record: Path | None = None
+    host: str
+    port: int
+    api_key: str | None
+    batch_size: int
+    queue: int
+    context: int | None
+    prefix_bytes: int
+    body_bytes: int
+    record: Path | None
 
 
 def _listener(host: str, port: int) -> socket.socket:
@@ -50,33 +52,33 @@ def _listener(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    """Takes the port before it loads the model, so that a port in use shows at once."""
+    """The HTTP server. It takes the port before it loads the model, so that a port in use shows at once."""
 
-    def __init__(self, settings: Settings, load: Callable[[], tuple[Model, Options]]) -> None:
+    def __init__(self, settings: ServerSettings, load: Callable[[], tuple[Model, Options]]) -> None:
         self._listener = _listener(settings.host, settings.port)
         host, port = self._listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
             note("warning: anyone who can reach this port can use the model; set --api-key")
-        self.scheduler = scheduler = Scheduler(settings.slots, settings.queue, settings.prefix_bytes)
+        self.scheduler = scheduler = Scheduler(settings.batch_size, settings.queue, settings.prefix_bytes)
         scheduler.observers += [Recorder(settings.record)] if settings.record else []
-        desks = []
+        readers = []
 
         def prepare() -> Model:
             model, defaults = load()
-            desks.append(Desk(model, defaults, settings.context))
+            readers.append(RequestReader(model, defaults, settings.context))
             return model
 
         model = scheduler.start(prepare)
         scheduler.observers.append(metrics := Metrics(model, scheduler))
-        tokenizer = tokenizer_of(model._checkpoint)
-        app = make_app(settings.name, tokenizer, desks[0], scheduler, metrics, settings.api_key, settings.body_bytes)
+        tokenizer = tokenizer_of(model.checkpoint)
+        app = make_app(settings.name, tokenizer, readers[0], scheduler, metrics, settings.api_key, settings.body_bytes)
         super().__init__(
             uvicorn.Config(app, log_level="error", lifespan="off", ws="none", timeout_graceful_shutdown=60)
         )
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Requests end with an error after the current round. A second signal does not wait for them."""
+        """Stops on a signal: requests end with an error after this round. A second signal does not wait."""
         self.force_exit, self.should_exit = self.should_exit, True
         self.scheduler.stop()
 

@@ -13,7 +13,7 @@ from mtp_runtime.config import ModelConfig
 from mtp_runtime.layers import Decoder
 
 from .examples import Example
-from .requests import shared_length
+from .questions import shared_length
 from .states import grouped_attention
 from .torch_ops import Live, TorchOps
 
@@ -26,7 +26,7 @@ class _Span(NamedTuple):
     prefix: int  # how many of the batch's first rows come before it
 
 
-class Batch:
+class HeadRows:
     """The head's rows for some examples, end to end, after one copy of the rows that they all begin with.
 
     Row i holds the hidden state at token i and token i + 1. It should give the hidden state at token i + 1.
@@ -49,9 +49,9 @@ class Batch:
 
 
 class _ChainCache:
-    """The first pass holds every row. Each later pass holds one more link of each chain."""
+    """Keys and values for chains. The first pass holds every row. Each later pass holds one more link of each chain."""
 
-    def __init__(self, spec: AttentionSpec, batch: Batch, starts: Indices, device: torch.device) -> None:
+    def __init__(self, spec: AttentionSpec, batch: HeadRows, starts: Indices, device: torch.device) -> None:
         self.spec, self._batch, self._starts, self._device = spec, batch, starts, device
         self._passes: list[Tensor] = []  # keys and values, [2, KV heads, rows, size]
 
@@ -81,7 +81,7 @@ class _ChainCache:
 
 
 class TorchHead:
-    """`weights` follow `head_schema`, with query and key rows in Hugging Face's order."""
+    """A head to train. `weights` follow `head_schema`, with query and key rows in Hugging Face's order."""
 
     def __init__(
         self, ops: TorchOps, config: ModelConfig, weights: Mapping[str, Tensor], embedding: Tensor, lm_head: Tensor
@@ -98,14 +98,14 @@ class TorchHead:
         halves = ((embedded, "pre_fc_norm_embedding"), (hidden, "pre_fc_norm_hidden"))
         return torch.cat([ops.rms_norm(half, self.weights[norm], eps) for half, norm in halves], -1)
 
-    def chains(self, batch: Batch, starts: Indices, drafts: int) -> Iterator[Tensor]:
+    def chains(self, batch: HeadRows, starts: Indices, drafts: int) -> Iterator[Tensor]:
         """Yields the output at every row, then at each further link of the chains from the ascending `starts`.
 
         Link d of the chain from row i stands in for row i + d, and is fed the token that the example has there: a
         draft counts only if those before it were right. Links beyond `batch.room` mean nothing.
         """
         live: dict[str, Any] = {name: Live("float32", w.shape[-1], w) for name, w in self.weights.items()}  # type: ignore[arg-type]
-        decoder = Decoder(self.ops, self.config, live, recurrent=(False,))
+        decoder = Decoder(self.ops, self.config.of_head(), live)
         state = decoder.new_state()
         state.layers = [_ChainCache(state.layers[0].spec, batch, starts, self.ops.device)]
         hidden, following = self.floats(batch.hidden), batch.following

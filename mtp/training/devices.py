@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from mtp_kernels.backends import checked_threads
+from mtp_kernels.backends import default_threads
 from mtp_kernels.errors import MtpError
 from mtp_kernels.weights import FLOAT_TYPES
 from mtp_runtime.checkpoint import Checkpoint
@@ -16,13 +16,13 @@ from .torch_ops import TorchOps
 
 
 def choose_ops(device: str | None, dtype: str | None, threads: int | None) -> TorchOps:
-    """For the target. The head always trains in float32."""
+    """The operations that the target runs on. The head always trains in float32."""
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present = [*(["cuda", *gpus] if gpus else []), *["mps"] * torch.backends.mps.is_available(), "cpu"]
     device = (device or present[0]).lower()
     if device not in present:
         raise MtpError(f"torch has no device {device!r} here; use {' or '.join(present)}")
-    torch.set_num_threads(checked_threads(threads))
+    torch.set_num_threads(threads or default_threads())
     return TorchOps(device, parse_dtype(dtype or ("float32" if device == "cpu" else "bfloat16")))
 
 
@@ -41,7 +41,7 @@ def _target_bytes(checkpoint: Checkpoint, ops: TorchOps) -> int:
 
 
 def refuse_oversized(checkpoint: Checkpoint, ops: TorchOps) -> None:
-    """The target and the head are never there together. A head's weight has a gradient, a momentum and an update."""
+    """Raises if the target, or the head with its gradients, momenta and updates, does not fit. They take turns."""
     needed = max(_target_bytes(checkpoint, ops), 16 * _count(head_schema(checkpoint.config)))
     if needed > 0.9 * _memory(ops):
         fix = "--dtype bfloat16 or a larger device" if ops.dtype == "float32" else "a larger device"
@@ -52,6 +52,6 @@ def refuse_oversized(checkpoint: Checkpoint, ops: TorchOps) -> None:
 
 
 def sequences_that_fit(checkpoint: Checkpoint, ops: TorchOps, length: int) -> int:
-    """In half of the memory that the target leaves."""
+    """How many sequences fit in half of the memory that the target leaves."""
     spare = _memory(ops) - _target_bytes(checkpoint, ops)
     return max(1, spare // 2 // state_bytes(checkpoint, ops.dtype, length))

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from ..acceptance import Acceptance
-from .chains import Batch, TorchHead
+from ..speculation.acceptance import Acceptance
+from .chains import HeadRows, TorchHead
 from .examples import Example
 
 
 @torch.no_grad()
 def rounds(head: TorchHead, example: Example, drafts: int) -> Iterator[tuple[int, int]]:
     """Each round's (drafted, accepted). As in decoding, drafts are clipped to the tokens still allowed."""
-    batch, last = Batch([example]), len(example.tokens) - 1
+    batch, last = HeadRows([example]), len(example.tokens) - 1
     starts = np.arange(example.answer_start - 1, last)  # row i drafts token i + 2
     accepted = np.zeros(len(starts), int)
     for depth, output in enumerate(head.chains(batch, starts, drafts)):

@@ -27,7 +27,7 @@ class Example:
 
 
 @dataclass
-class Shelf:
+class ExampleFolder:
     """The examples in a folder. Example i answers request i."""
 
     folder: Path

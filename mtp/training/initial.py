@@ -25,7 +25,7 @@ _COPY_LOGIT = 12.0  # what a copied token gains
 
 
 def existing_weights(head: HeadWeights, config: ModelConfig) -> dict[str, Tensor]:
-    """In the standard wiring and row order."""
+    """A head's weights, in the standard wiring and row order."""
     tensors, weights = in_other_row_order(head.tensors, config, to_gguf=False), {}
     for name, spec in head_schema(config).items():
         values = np.stack([part.decode() for part in matrices(tensors[name])])
@@ -39,7 +39,7 @@ def existing_weights(head: HeadWeights, config: ModelConfig) -> dict[str, Tensor
 
 
 def random_weights(config: ModelConfig, seed: int) -> dict[str, Tensor]:
-    """The layer starts by adding nothing to its input."""
+    """A new head's weights. Its layer starts by adding nothing to its input."""
     generator, weights = torch.Generator().manual_seed(seed % 2**63), {}
     for name, spec in head_schema(config).items():
         if spec.kind == "norm":
@@ -62,7 +62,7 @@ def _rms(x: Tensor, axis: int) -> Tensor:
 
 
 def _slow_dimensions(config: ModelConfig) -> Tensor:
-    """Those of a head that RoPE turns least, in which a match holds at any distance."""
+    """The dimensions of a head that RoPE turns least, in which a match holds at any distance."""
     speeds = np.concatenate([config.frequencies, config.frequencies, np.zeros(config.head_size - config.rotated)])
     count = np.clip((speeds < 2e-3).sum(), config.head_size // 4, config.head_size // 2)
     return torch.from_numpy(np.argsort(speeds, kind="stable")[: max(1, min(count, config.width // 8))])
@@ -148,7 +148,12 @@ def fit_new_head(head: TorchHead, examples: Sequence[Example], seed: int) -> Non
     copiers.zero_()
     copiers[:, slow] = size**0.25 * readers[0]
     k.view(groups, size, width)[:, slow] = size**0.25 * readers[1]
-    writer = to_code / weights["norm"][:, None] * (scale * _COPY_LOGIT / carried) * (2 if config.hybrid else 1)
+    writer = (
+        to_code
+        / weights["norm"][:, None]
+        * (scale * _COPY_LOGIT / carried)
+        * (2 if config.recipe.gated_attention else 1)
+    )
     balance = (writer.norm() / (readers[2].norm() + 1e-12)).sqrt()  # Muon moves all matrices at one speed
     for group in range(groups):
         count = len(readers[2][group::groups])

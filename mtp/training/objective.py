@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .chains import Batch, TorchHead
+from .chains import HeadRows, TorchHead
 from .examples import Example
 
 STEP_ROWS = 1400
@@ -20,7 +20,7 @@ _LONGEST_GAP = 1024
 
 
 class Objective:
-    """Calling it with a step gives that step's loss. What it draws depends on the seed and the step alone."""
+    """The loss, as a function of the step. What it draws depends on the seed and the step alone."""
 
     def __init__(self, head: TorchHead, examples: Sequence[Example], drafts: int, seed: int) -> None:
         self._head, self._examples, self._drafts, self._seed = head, examples, drafts, seed
@@ -44,7 +44,7 @@ class Objective:
     def tokens_seen(self, steps: int) -> int:
         return sum(len(example.tokens) for step in range(steps) for example in self._group(step))
 
-    def _stretch(self, batch: Batch, examples: Sequence[Example], chance: np.random.Generator) -> None:
+    def _stretch(self, batch: HeadRows, examples: Sequence[Example], chance: np.random.Generator) -> None:
         """Skips positions inside some prompts, so that short examples teach long distances too."""
         for span, example in zip(batch.spans[1:], examples, strict=True):
             if chance.random() < 0.4:
@@ -53,7 +53,7 @@ class Objective:
 
     def __call__(self, step: int) -> Tensor:
         head, examples = self._head, self._group(step)
-        chance, batch = np.random.default_rng([self._seed, 1, step]), Batch(examples)
+        chance, batch = np.random.default_rng([self._seed, 1, step]), HeadRows(examples)
         self._stretch(batch, examples, chance)
         every = np.arange(len(batch.room))
         starts = every[(batch.room >= self._drafts) & (chance.random(len(every)) < CHAINED)]

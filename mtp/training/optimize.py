@@ -85,7 +85,7 @@ class Optimizer:
         steps: int | None = None,
         report: Callable[[Progress, float], None],
     ) -> Progress:
-        """The rate falls to zero as the time or the steps run out. `report` is told the share that is done."""
+        """Trains, at a rate that falls to zero as the time or the steps run out. `report` is told the share done."""
 
         def done() -> float:
             return self.progress.steps / steps if steps else self.progress.seconds / seconds

@@ -1,8 +1,6 @@
 """`mtp train-head`: checks the request, then generates data, trains and writes the head."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,53 +8,20 @@ from mtp_kernels.errors import MtpError
 from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.read.fingerprint import fingerprint, samples_of
 from mtp_runtime.read.opening import open_checkpoint
+from mtp_runtime.stable_text import stable_text
 
 from ..model import resolve
-from .requests import FilePrompts, Requests, WrittenPrompts, digest
-from .storage import FORMAT_VERSION, claiming, save_json
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """As the command's flags."""
-
-    model: str
-    out: Path
-    prompts: Path | None = None
-    minutes: float = 30
-    data_share: float = 0.6
-    steps: int | None = None
-    head: str | None = None
-    fresh: bool = False
-    drafts: int = 3
-    learning_rate: float | None = None
-    max_tokens: int = 192
-    raw: bool = False
-    thinking: bool | None = None
-    batch: int = 192
-    cache: Path | None = None
-    device: str | None = None
-    dtype: str | None = None
-    threads: int | None = None
-    seed: int = 0
-    head_norms: str = "auto"
-
-    def __post_init__(self) -> None:
-        for flag, value in (("--minutes", self.minutes), ("--learning-rate", self.learning_rate)):
-            if value is not None and not 0 < value < math.inf:
-                raise MtpError(f"{flag} must be a positive number, not {value}")
-        if not 0 < self.data_share < 1:
-            raise MtpError(f"--data-share must lie between 0 and 1, not {self.data_share}")
-        if self.head and self.fresh:
-            raise MtpError("--head starts from a head and --fresh from none; drop one of them")
+from .questions import FilePrompts, Questions, WrittenPrompts, digest
+from .settings import TrainingSettings
+from .storage import FORMAT_VERSION, claiming, is_claimed, save_json
 
 
 def _refuse_foreign_folder(out: Path) -> None:
-    if out.exists() and not (out.is_dir() and ((out / "training/.lock").exists() or not any(out.iterdir()))):
+    if out.exists() and not (out.is_dir() and (is_claimed(out / "training") or not any(out.iterdir()))):
         raise MtpError(f"{out} exists and is not from `mtp train-head`; choose another --out")
 
 
-def _open(settings: Settings) -> Checkpoint:
+def _open(settings: TrainingSettings) -> Checkpoint:
     head = settings.head and resolve(settings.head)
     checkpoint = open_checkpoint(resolve(settings.model), head, settings.head_norms)
     if settings.fresh:
@@ -66,12 +31,12 @@ def _open(settings: Settings) -> Checkpoint:
     return checkpoint
 
 
-def train_head(settings: Settings, say: Callable[[str], None] = lambda line: None) -> dict[str, Any]:
-    """Returns the report, which is also written beside the head. `say` is given lines of progress."""
+def train_head(settings: TrainingSettings, say: Callable[[str], None] = lambda line: None) -> dict[str, Any]:
+    """Trains a head. Returns the report, which is also written beside it. `say` is given lines of progress."""
     try:
         import torch  # noqa: F401
     except ImportError as error:
-        raise MtpError("training needs torch; install the `train` extra: pip install 'mtp-bench[train]'") from error
+        raise MtpError("training needs torch; install the `train` extra: pip install '.[train]'") from error
     from .devices import choose_ops
     from .stages import gather, learn
 
@@ -79,13 +44,13 @@ def train_head(settings: Settings, say: Callable[[str], None] = lambda line: Non
     ops = choose_ops(settings.device, settings.dtype, settings.threads)
     checkpoint = _open(settings)
     form = (settings.seed, settings.raw, settings.thinking)
-    requests: Requests = (
+    questions: Questions = (
         FilePrompts(checkpoint, settings.prompts, *form) if settings.prompts else WrittenPrompts(checkpoint, *form)
     )
     start = checkpoint.head
-    data = {
-        "model": digest([repr(checkpoint.config), fingerprint(checkpoint), sorted(checkpoint.stop_ids)]),
-        "prompts": requests.identity,
+    source = {
+        "model": digest([stable_text(checkpoint.config), fingerprint(checkpoint), sorted(checkpoint.stop_ids)]),
+        "prompts": questions.identity,
         "max-tokens": settings.max_tokens,
         "dtype": ops.dtype,
         "seed": settings.seed,
@@ -97,8 +62,8 @@ def train_head(settings: Settings, say: Callable[[str], None] = lambda line: Non
     }
     work = settings.out / "training"
     cache = settings.cache or work / "data"
-    with claiming(work, data | recipe, "--out"), claiming(cache, data, "--cache" if settings.cache else "--out"):
-        shelf = gather(checkpoint, ops, requests, cache, settings, say)
+    with claiming(work, source | recipe, "--out"), claiming(cache, source, "--cache" if settings.cache else "--out"):
+        data = gather(checkpoint, ops, questions, cache, settings, say)
         report = {
             "format_version": FORMAT_VERSION,
             "model": settings.model,
@@ -107,7 +72,7 @@ def train_head(settings: Settings, say: Callable[[str], None] = lambda line: Non
             "prompts": str(settings.prompts or "model-written"),
             "device": ops.simd,
             "seed": settings.seed,
-            **learn(checkpoint, ops, shelf, work / "state.safetensors", settings, say),
+            **learn(checkpoint, ops, data, work / "state.safetensors", settings, say),
         }
         save_json(settings.out / "report.json", report)
     return report

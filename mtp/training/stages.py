@@ -6,27 +6,25 @@ import warnings
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_kernels.weights import round_to
 from mtp_runtime.checkpoint import Checkpoint
 
-from ..acceptance import Acceptance
+from ..speculation.acceptance import Acceptance
 from .chains import TorchHead
 from .devices import refuse_oversized, sequences_that_fit
 from .evaluation import acceptance
-from .examples import Shelf
+from .examples import ExampleFolder
 from .export import write_head
 from .initial import existing_weights, fit_new_head, random_weights
 from .objective import Objective
 from .optimize import Optimizer, Progress
-from .requests import LEAST_PROMPTS, Requests
+from .questions import LEAST_PROMPTS, Questions
+from .settings import TrainingSettings
 from .teacher import Teacher
 from .torch_ops import TorchOps
-
-if TYPE_CHECKING:
-    from .run import Settings
 
 Say = Callable[[str], None]
 LEAST_TOKENS = 1000
@@ -48,43 +46,43 @@ def _now_and_then(say: Say) -> Say:
     return maybe
 
 
-def _batch_size(checkpoint: Checkpoint, shelf: Shelf, seconds: float, most: int) -> int:
+def _batch_size(checkpoint: Checkpoint, data: ExampleFolder, seconds: float, most: int) -> int:
     """What should finish in the time left, going by the last batch, or at first by a slow machine's speed."""
-    if not shelf.batches:
+    if not data.batches:
         weights = sum(math.prod(weight.shape) for _, weight in checkpoint.weights())
         return min(most, max(LEAST_PROMPTS, int(seconds * _SLOW_FLOPS / (2 * weights * _TYPICAL_TOKENS))))
-    count, took = shelf.batches[-1]
+    count, took = data.batches[-1]
     size = int(count * seconds / max(took, 1e-3))
     return min(size, most) if size >= min(most, LEAST_PROMPTS) // 2 else 0
 
 
 def gather(
-    checkpoint: Checkpoint, ops: TorchOps, requests: Requests, folder: Path, settings: "Settings", say: Say
-) -> Shelf:
+    checkpoint: Checkpoint, ops: TorchOps, questions: Questions, folder: Path, settings: TrainingSettings, say: Say
+) -> ExampleFolder:
     """Adds batches to the folder until its share of the time, or the prompts, run out."""
     refuse_oversized(checkpoint, ops)
-    shelf, teacher, maybe = Shelf(folder), None, _now_and_then(say)
+    data, teacher, maybe = ExampleFolder(folder), None, _now_and_then(say)
     budget = 60 * settings.minutes * settings.data_share
-    while (left := budget - shelf.seconds) > 0:
-        batch = requests.take(len(shelf.examples), _batch_size(checkpoint, shelf, left, settings.batch))
+    while (left := budget - data.seconds) > 0:
+        batch = questions.take(len(data.examples), _batch_size(checkpoint, data, left, settings.batch))
         if not batch:
             break
-        longest = max(request.longest for request in batch) + settings.max_tokens
+        longest = max(question.longest for question in batch) + settings.max_tokens
         batch = batch[: sequences_that_fit(checkpoint, ops, longest)]
         teacher = teacher or Teacher(checkpoint, ops, settings.max_tokens)
         began = time.monotonic()
 
         def tick(began: float = began) -> None:
-            maybe(f"generating: {(shelf.seconds + time.monotonic() - began) / 60:.1f} of {budget / 60:.1f} min")
+            maybe(f"generating: {(data.seconds + time.monotonic() - began) / 60:.1f} of {budget / 60:.1f} min")
 
-        examples = teacher.answer(batch, (settings.seed, len(shelf.examples)), left, tick)
+        examples = teacher.answer(batch, (settings.seed, len(data.examples)), left, tick)
         took = time.monotonic() - began
-        if not shelf.batches and took >= left:  # kept, its cut answers would be the held-out ones of a longer run
+        if not data.batches and took >= left:  # kept, its cut answers would be the held-out ones of a longer run
             raise MtpError(f"too little data: {len(batch)} answers take over {left:.2g} s; give more --minutes")
-        shelf.add(examples, took)
-        tokens = sum(len(example.tokens) for example in shelf.examples)
-        maybe(f"generating: {len(shelf.examples)} answers, {tokens} tokens, {shelf.seconds / 60:.1f} min")
-    return shelf
+        data.add(examples, took)
+        tokens = sum(len(example.tokens) for example in data.examples)
+        maybe(f"generating: {len(data.examples)} answers, {tokens} tokens, {data.seconds / 60:.1f} min")
+    return data
 
 
 def survival_text(survival: list[float]) -> str:
@@ -109,10 +107,10 @@ def _starting_head(checkpoint: Checkpoint, ops: TorchOps, seed: int) -> TorchHea
 
 
 def learn(
-    checkpoint: Checkpoint, ops: TorchOps, shelf: Shelf, state: Path, settings: "Settings", say: Say
+    checkpoint: Checkpoint, ops: TorchOps, data: ExampleFolder, state: Path, settings: TrainingSettings, say: Say
 ) -> dict[str, Any]:
     """Trains for the rest of the time, writes the head and returns its figures."""
-    training, held_out = shelf.split()
+    training, held_out = data.split()
     tokens, drafts = sum(len(example.tokens) for example in training), settings.drafts
     if tokens < LEAST_TOKENS or not held_out:
         raise MtpError(
@@ -128,7 +126,7 @@ def learn(
     elif not checkpoint.head:
         fit_new_head(head, training, settings.seed)
 
-    budget = 60 * settings.minutes - min(shelf.seconds, 60 * settings.minutes * settings.data_share)
+    budget = 60 * settings.minutes - min(data.seconds, 60 * settings.minutes * settings.data_share)
     maybe, fifths = _now_and_then(say), None
 
     def report(progress: Progress, done: float) -> None:
@@ -154,7 +152,7 @@ def learn(
     return {
         "answers": len(training),
         "tokens": tokens,
-        "data_s": shelf.seconds,
+        "data_s": data.seconds,
         "steps": progress.steps,
         "epochs": objective.tokens_seen(progress.steps) / tokens,
         "train_s": progress.seconds,

@@ -8,8 +8,9 @@ from mtp_kernels.ops import AttentionSpec, GatedDeltaSpec
 
 
 def grouped_attention(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
-    """`q` is [sequences, rows, heads, size]; the others are [sequences, KV heads, length, size] and [rows, length].
+    """Attention with shared KV heads.
 
+    `q` is [sequences, rows, heads, size]; the others are [sequences, KV heads, length, size] and [rows, length].
     The heads that share a KV head are treated as more rows, so that the cache is read once and never copied.
     """
     count, rows, heads, size = q.shape

@@ -1,6 +1,5 @@
 """A run's files. Each appears whole or not at all, and none is a pickle."""
 
-import fcntl
 import json
 import shutil
 from collections.abc import Iterator, Mapping
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 from numpy.typing import NDArray
 
 from mtp_kernels.errors import MtpError
@@ -53,18 +53,23 @@ def loading(path: Path) -> Iterator[tuple[Arrays, dict[str, Any]]]:
         raise damaged from error
 
 
+def is_claimed(folder: Path) -> bool:
+    """Whether a run has used the folder."""
+    return (folder / ".lock").exists()
+
+
 @contextmanager
 def claiming(folder: Path, settings: Mapping[str, Any], flag: str) -> Iterator[None]:
     """Holds a folder that is new or was made with the same settings, and keeps other processes out of it."""
     manifest = folder / "settings.json"
-    if folder.exists() and not (folder.is_dir() and ((folder / ".lock").exists() or not any(folder.iterdir()))):
+    if folder.exists() and not (folder.is_dir() and (is_claimed(folder) or not any(folder.iterdir()))):
         raise MtpError(f"{folder} exists and is not from `mtp train-head`; choose another {flag}")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise MtpError(f"another run is using {folder}; wait for it, or choose another {flag}") from None
+    try:
+        held = filelock.FileLock(folder / ".lock", blocking=False, preserve_lock_file=True).acquire()
+    except filelock.Timeout:
+        raise MtpError(f"another run is using {folder}; wait for it, or choose another {flag}") from None
+    with held:
         if manifest.exists():
             stored = read_json(manifest)
             _refuse_other_version(manifest, stored)

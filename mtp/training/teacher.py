@@ -18,7 +18,7 @@ from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.target import Target
 
 from .examples import Example
-from .requests import Request, shared_length
+from .questions import Question, shared_length
 from .states import BatchCache
 from .torch_ops import TorchOps
 
@@ -39,17 +39,17 @@ def top_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 class _Sequence:
-    def __init__(self, request: Request, stops: Collection[int], answer_tokens: int, context: int) -> None:
-        self.request = request
+    def __init__(self, question: Question, stops: Collection[int], answer_tokens: int, context: int) -> None:
+        self.question = question
         self.tokens: list[int] = []  # those that the target has been fed
-        self.waiting = deque(request.opening)
-        self.answer_start = None if request.most else len(request.opening)
+        self.waiting = deque(question.opening)
+        self.answer_start = None if question.most else len(question.opening)
         self._stops, self._answer_tokens, self._context = stops, answer_tokens, context
         self._runs: set[tuple[int, ...]] = set()
 
     @property
     def temperature(self) -> float:
-        return _PROMPT_TEMPERATURE if self.answer_start is None else self.request.temperature
+        return _PROMPT_TEMPERATURE if self.answer_start is None else self.question.temperature
 
     @property
     def is_answering(self) -> bool:
@@ -57,20 +57,20 @@ class _Sequence:
 
     def choose(self, ranked: list[int]) -> None:
         """Queues what follows, given the sampler's tokens in order of preference. Nothing, at the end."""
-        request, length = self.request, len(self.tokens)
+        question, length = self.question, len(self.tokens)
         if self.answer_start is None:
-            written = length - len(request.opening)
-            token = next((t for t in ranked if written >= request.least or t not in self._stops), ranked[0])
+            written = length - len(question.opening)
+            token = next((t for t in ranked if written >= question.least or t not in self._stops), ranked[0])
             if token not in self._stops:
                 self.waiting.append(token)
-                if written + 1 < request.most:
+                if written + 1 < question.most:
                     return
-            self.waiting.extend(request.closing)
+            self.waiting.extend(question.closing)
             self.answer_start = length + len(self.waiting)
             return
         answered, run = length - self.answer_start, tuple(self.tokens[-_LOOP:])
         stopped = answered and self.tokens[-1] in self._stops
-        looping = run in self._runs and not request.held_out
+        looping = run in self._runs and not question.held_out
         self._runs.add(run)
         if not (stopped or looping or answered >= self._answer_tokens or length >= self._context):
             self.waiting.append(ranked[0])
@@ -98,12 +98,16 @@ class Teacher:
 
     @torch.no_grad()
     def answer(
-        self, requests: Sequence[Request], seed: Sequence[int], seconds: float, tick: Callable[[], None] = lambda: None
+        self,
+        questions: Sequence[Question],
+        seed: Sequence[int],
+        seconds: float,
+        tick: Callable[[], None] = lambda: None,
     ) -> list[Example]:
         """An example for each request. Those that are unfinished after `seconds` are cut short."""
         config, deadline = self._checkpoint.config, time.monotonic() + seconds
-        everyone = [_Sequence(r, self._checkpoint.stop_ids, self._answer_tokens, config.context) for r in requests]
-        shape = (len(requests), max(request.longest for request in requests) + self._answer_tokens)
+        everyone = [_Sequence(r, self._checkpoint.stop_ids, self._answer_tokens, config.context) for r in questions]
+        shape = (len(questions), max(question.longest for question in questions) + self._answer_tokens)
         hidden = np.empty((*shape, config.width), np.float16)
         kept = min(_KEPT, config.vocabulary)
         top_ids, top_logits = np.empty((*shape, kept), np.int32), np.empty((*shape, kept), np.float16)
@@ -113,8 +117,8 @@ class Teacher:
                 layer.reserve(*shape)
 
         chance = np.random.default_rng(seed)
-        live, at, running = list(range(len(requests))), 0, 1  # `running` sequences are in the state
-        shared = shared_length([request.opening for request in requests])
+        live, at, running = list(range(len(questions))), 0, 1  # `running` sequences are in the state
+        shared = shared_length([question.opening for question in questions])
         while live and time.monotonic() < deadline:
             if at >= shared and running < len(live):
                 running = len(live)
@@ -147,7 +151,7 @@ class Teacher:
                     running = len(live)
                     for layer in state.layers:
                         layer.arrange(sources)
-            if len(live) < _STRAGGLERS * len(requests) and all(everyone[index].is_answering for index in live):
+            if len(live) < _STRAGGLERS * len(questions) and all(everyone[index].is_answering for index in live):
                 break
             tick()
         return [
@@ -157,7 +161,7 @@ class Teacher:
                 top_ids[index, : len(sequence.tokens)],
                 top_logits[index, : len(sequence.tokens)],
                 answer_start=min(sequence.answer_start or shape[1], len(sequence.tokens)),
-                held_out=sequence.request.held_out,
+                held_out=sequence.question.held_out,
             )
             for index, sequence in enumerate(everyone)
         ]

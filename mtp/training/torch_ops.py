@@ -99,7 +99,9 @@ class TorchOps(Ops):
     def moe(self, x: Tensor, weights: Moe) -> Tensor:
         assert weights.experts
         rows = x.flatten(0, -2)
-        scores, chosen = self.logits(rows, weights.router).topk(weights.top_k)
+        logits = self.logits(rows, weights.router)
+        scores, chosen = logits.topk(weights.top_k)
+        shares = scores.softmax(-1) if weights.normalized else logits.softmax(-1).gather(-1, chosen)
         order = chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().bincount().tolist()
         results = [
@@ -108,7 +110,9 @@ class TorchOps(Ops):
             if len(part)
         ]
         ranked = torch.cat(results)[order.argsort()].unflatten(0, chosen.shape)
-        routed: Tensor = (ranked * scores.softmax(-1)[..., None]).sum(1).to(x.dtype).view_as(x)
+        routed: Tensor = (ranked * shares[..., None]).sum(1).to(x.dtype).view_as(x)
+        if not weights.shared or weights.shared_gate is None:
+            return routed
         return routed + self.linear(x, weights.shared_gate).sigmoid() * self.mlp(x, weights.shared)
 
     def gated_delta(self, state: Any, *, qkv: Tensor, z: Tensor, a: Tensor, b: Tensor, speculative: bool) -> Tensor:
@@ -144,6 +148,6 @@ class TorchOps(Ops):
         angles = cache.positions(k.shape[1])[:, None, None] * self._floats(spec.frequencies)
         turn = (angles.cos(), angles.sin())
         q, k, v = q.unflatten(-1, (spec.heads, -1)), *(t.unflatten(-1, (spec.kv_heads, -1)) for t in (k, v))
-        queries = self._place(spec, q[..., : spec.size], spec.query_norm, *turn)
+        queries = self._place(spec, q[..., : spec.size], spec.query_norm, *turn) * spec.score_gain
         mixed: Tensor = cache.attend(queries, self._place(spec, k, spec.key_norm, *turn), v)
         return (mixed * q[..., spec.size :].sigmoid() if spec.gated else mixed).flatten(-2)

@@ -17,6 +17,7 @@ from mtp_kernels.weights import Weight, parts
 from .config import ModelConfig
 from .pages import READ_IN, RELEASE, Place, advise, joined
 from .schema import Tensors
+from .stable_text import stable_text
 from .tokenizer import Tokenizer
 
 DROPPED_HEAD_NOTICE = "the config declares an MTP head, but its tensors were dropped; give one with --head"
@@ -76,7 +77,7 @@ class Checkpoint:
         return self.declared_stops | (self.tokenizer.stop_ids if self.tokenizer else frozenset())
 
     def weights(self) -> Iterator[tuple[str, Weight]]:
-        """Trunk and head; the head's names start with `mtp.`."""
+        """Every weight of the trunk and the head, by name. The head's names start with `mtp.`."""
         for prefix, tensors in (("", self.tensors), ("mtp.", self.head.tensors if self.head else {})):
             for name, stack in tensors.items():
                 for part in parts(stack):
@@ -98,7 +99,7 @@ class Checkpoint:
 
         It tells checkpoints apart in a moment; it cannot vouch for every byte.
         """
-        digest = hashlib.sha256(repr((self.config, self.head and self.head.wiring)).encode())
+        digest = hashlib.sha256(f"({stable_text(self.config)}, {stable_text(self.head and self.head.wiring)})".encode())
         for name, weight in self.weights():
             digest.update(f"{name} {weight.encoding} {weight.shape}".encode())
             for array in weight.arrays:
@@ -111,7 +112,7 @@ class Checkpoint:
         return (experts and is_routed(name)) or (name.endswith("embed_tokens") and not self.config.tied)
 
     def sparse_arrays(self, experts: bool = True) -> list[NDArray[Any]]:
-        """Those of which a token reads little: an embedding that is not also lm_head, and the routed experts."""
+        """The arrays of which a token reads little: an embedding that is not also lm_head, and the routed experts."""
         return [array for name, weight in self.weights() if self._is_sparse(name, experts) for array in weight.arrays]
 
     def _places(self, streamed: bool) -> list[Place]:
@@ -124,7 +125,7 @@ class Checkpoint:
         advise(self._places(streamed), READ_IN)
 
     def touch_pages(self, streamed: bool = False) -> None:
-        """A warm-up. In a virtual machine, the first access to a page that was just read in is slow."""
+        """Reads a byte of each page, as in a virtual machine the first access to one is slow."""
         for place in self._places(streamed):
             np.frombuffer(place.mapping, np.uint8)[place.start : place.end : mmap.PAGESIZE].max(initial=0)
 

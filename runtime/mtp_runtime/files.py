@@ -37,7 +37,7 @@ def read_text(path: Path, limit: int = _MAX_TEXT_BYTES) -> str:
 
 
 def unfenced(text: str) -> str:
-    """Without a Markdown code fence that was pasted along with it. Lines keep their numbers."""
+    """The text without a Markdown code fence that was pasted along with it. Lines keep their numbers."""
     found = re.fullmatch(r"(\s*)```\w* *(\n.*\n)```\s*", text, re.DOTALL) if text.lstrip().startswith("```") else None
     return found[1] + found[2] if found else text
 

@@ -6,9 +6,10 @@ import resource
 import sys
 from pathlib import Path
 
+from mtp_kernels.backends import BACKENDS
 from mtp_kernels.errors import MtpError
 from mtp_kernels.kv_types import KvTypes, row_bytes
-from mtp_kernels.weights import FLOAT_TYPES, PACKED_GGUF_TYPES, Weight
+from mtp_kernels.weights import FLOAT_TYPES, Weight
 
 from .checkpoint import Checkpoint, is_routed
 
@@ -27,7 +28,7 @@ def memory_limit() -> int:
 
 
 def peak_resident_bytes() -> int:
-    """Of this process. Linux's `ru_maxrss` would include the peak of the one that started it."""
+    """This process's peak memory. Linux's `ru_maxrss` would include the peak of the one that started it."""
     status = Path("/proc/self/status")
     if status.exists() and (found := re.search(rb"VmHWM:\s+(\d+) kB", status.read_bytes())):
         return 1024 * int(found[1])
@@ -36,24 +37,24 @@ def peak_resident_bytes() -> int:
 
 def is_expanded(weight: Weight, backend: str) -> bool:
     """Whether the back end has no kernel for the weight, and so decodes it when loading."""
-    return not (weight.is_float or weight.group or (backend == "cpu" and weight.encoding in PACKED_GGUF_TYPES))
+    return not (weight.is_float or weight.group or weight.encoding in BACKENDS[backend].packed_types)
 
 
 def loaded_bytes(weight: Weight, backend: str, dtype: str) -> int:
-    cast = weight.is_float and backend == "mlx"
+    cast = weight.is_float and not BACKENDS[backend].maps_weights
     return (
         math.prod(weight.shape) * FLOAT_TYPES[dtype].itemsize if cast or is_expanded(weight, backend) else weight.nbytes
     )
 
 
 def slot_bytes(checkpoint: Checkpoint, backend: str, dtype: str) -> int:
-    """Of one routed expert in every layer, the head's included."""
+    """The size of one routed expert in every layer, the head's included."""
     routed = sum(loaded_bytes(weight, backend, dtype) for name, weight in checkpoint.weights() if is_routed(name))
     return routed // checkpoint.config.moe.experts if checkpoint.config.moe else 0
 
 
 def weight_bytes(checkpoint: Checkpoint, backend: str, dtype: str, slots: int | None = None) -> int:
-    """With `slots`, only that many routed experts of each layer are held."""
+    """The memory that the weights take. With `slots`, only that many routed experts of each layer are held."""
     whole, moe = sum(loaded_bytes(w, backend, dtype) for _, w in checkpoint.weights()), checkpoint.config.moe
     return whole - (moe.experts - slots) * slot_bytes(checkpoint, backend, dtype) if slots and moe else whole
 
@@ -84,9 +85,8 @@ def expansion_notice(checkpoint: Checkpoint, backend: str, dtype: str) -> str | 
         return None
     types = ", ".join(sorted({weight.encoding for weight in expanded}))
     before, after = sum(w.nbytes for w in expanded), sum(loaded_bytes(w, backend, dtype) for w in expanded)
-    fix = (
-        "use --backend cpu or an MLX checkpoint" if backend == "mlx" else f"{', '.join(PACKED_GGUF_TYPES)} stay packed"
-    )
+    packed = BACKENDS[backend].packed_types
+    fix = f"{', '.join(packed)} stay packed" if packed else "use --backend cpu or an MLX checkpoint"
     return (
         f"{backend} has no kernel for {types}, so {size_text(before)} of weights are decoded to {dtype}: they need "
         f"{size_text(after)} of memory and {after / before:.1f} times the reading; {fix}"

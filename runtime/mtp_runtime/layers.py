@@ -9,11 +9,12 @@ import numpy as np
 
 from mtp_kernels.kv_types import KvTypes
 from mtp_kernels.ops import Array, AttentionSpec, GatedDeltaSpec, Mlp, Moe, Ops
+from mtp_kernels.weights import Stack
 
 from .config import ModelConfig
+from .savings import IN_MEMORY, Savings
 from .schema import Tensors, floats
 from .state import Batch, State
-from .streaming.experts import ExpertStream, StreamedExperts
 
 
 class Tap(NamedTuple):
@@ -36,19 +37,11 @@ class Hidden(NamedTuple):
         return Hidden(self.normed[rows], self.residual[rows], taps)
 
 
-class Storage(NamedTuple):
-    """Ways to save memory."""
-
-    kv_types: KvTypes | None = None
-    stream: ExpertStream | None = None
-
-
-IN_MEMORY = Storage()
 Spans = Sequence[tuple[Any, slice]]  # each sequence's state in one layer, and its rows
 
 
 def _by_sequence(ops: Ops, mix: Callable[..., Array], spans: Spans, **inputs: Array) -> Array:
-    """Only the mixing of tokens is done a sequence at a time, and it reads no weights."""
+    """Mixes each sequence's tokens in turn. Nothing else is done a sequence at a time, and this reads no weights."""
     if len(spans) == 1:
         return mix(spans[0][0], **inputs)
     return ops.join([mix(state, **{name: x[rows] for name, x in inputs.items()}) for state, rows in spans])
@@ -59,18 +52,19 @@ class Attention:
         self._ops = ops
         *self._inputs, self._output = (ops.matrix(tensors[f"{prefix}.{name}_proj"]) for name in "qkvo")
         self._biases = {n: ops.activations(floats(tensors, f"{prefix}.{n}_proj.bias")[None]) for n in config.biased}
-        normed = config.query_key_norms
+        normed = config.recipe.query_key_norms
         spec = AttentionSpec(
             heads=config.heads,
             kv_heads=config.kv_heads,
             size=config.head_size,
-            gated=config.hybrid,
-            interleaved=config.gguf_order and config.architecture == "llama",
+            gated=config.recipe.gated_attention,
+            interleaved=config.pairs_neighbours,
             eps=config.eps,
             query_norm=floats(tensors, f"{prefix}.q_norm") if normed else None,
             key_norm=floats(tensors, f"{prefix}.k_norm") if normed else None,
             frequencies=config.frequencies,
             stored=stored,
+            score_gain=config.multipliers.scores * config.head_size**0.5 if config.multipliers.scores else 1.0,
         )
         self._layer = ops.attention_layer(spec)
 
@@ -100,7 +94,7 @@ class GatedDeltaNet:
             value_heads=config.gated_delta.value_heads,
             key_size=config.gated_delta.key_size,
             value_size=config.gated_delta.value_size,
-            tiled=config.gguf_order,
+            tiled=config.gguf_order and config.recipe.gguf_tiles_value_heads,
             eps=config.eps,
             conv=floats(tensors, f"{prefix}.conv1d"),
             decay_rate=decay_rate,
@@ -120,54 +114,53 @@ class GatedDeltaNet:
 
 
 class Layer:
-    def __init__(
-        self, ops: Ops, config: ModelConfig, tensors: Tensors, prefix: str, recurrent: bool, storage: Storage
-    ) -> None:
+    def __init__(self, ops: Ops, config: ModelConfig, tensors: Tensors, index: int, savings: Savings) -> None:
+        prefix, moe = f"layers.{index}", config.moe
+
+        def stacks(name: str) -> list[Stack]:
+            return [tensors[f"{prefix}.{name}.{part}_proj"] for part in Mlp._fields]
+
         def mlp(name: str) -> Mlp:
-            return Mlp(*(ops.matrix(tensors[f"{prefix}.{name}.{part}_proj"]) for part in Mlp._fields))
+            return Mlp(*map(ops.matrix, stacks(name)))
 
         self.input_norm = ops.gamma(floats(tensors, f"{prefix}.input_layernorm"))
         self.mlp_norm = ops.gamma(floats(tensors, f"{prefix}.post_attention_layernorm"))
         self.mixer = (
             GatedDeltaNet(ops, config, tensors, f"{prefix}.linear_attn")
-            if recurrent
-            else Attention(ops, config, tensors, f"{prefix}.self_attn", storage.kv_types)
+            if config.recurrent[index]
+            else Attention(ops, config, tensors, f"{prefix}.self_attn", savings.kv_types)
         )
         self.mlp: Mlp | Moe
-        self.feed: Callable[[Array, Any], Array] = ops.moe if config.moe else ops.mlp
-        if config.moe:
-            router, shared_gate = (
-                ops.matrix(tensors[f"{prefix}.mlp.{name}"]) for name in ("gate", "shared_expert_gate")
+        self.feed: Callable[[Array, Any], Array]
+        if moe and config.has_experts(index):
+            self.mlp = Moe(
+                top_k=moe.top_k,
+                router=ops.matrix(tensors[f"{prefix}.mlp.gate"]),
+                experts=None if savings.stream else mlp("mlp.switch_mlp"),
+                shared_gate=ops.matrix(tensors[f"{prefix}.mlp.shared_expert_gate"]) if moe.shared_width else None,
+                shared=mlp("mlp.shared_expert") if moe.shared_width else None,
+                normalized=moe.normalized,
             )
-            routed = None if storage.stream else mlp("mlp.switch_mlp")
-            self.mlp = Moe(config.moe.top_k, router, routed, shared_gate, mlp("mlp.shared_expert"))
-            if storage.stream:
-                stacks = [tensors[f"{prefix}.mlp.switch_mlp.{part}_proj"] for part in Mlp._fields]
-                self.feed = StreamedExperts(storage.stream, stacks)
+            self.feed = savings.stream.layer(stacks("mlp.switch_mlp")) if savings.stream else ops.moe
         else:
-            self.mlp = mlp("mlp")
+            self.mlp, self.feed = mlp("mlp"), ops.mlp
 
 
 class Decoder:
-    """Layers and a final norm: the body of a trunk, and of a head."""
+    """Layers and a final norm: the body of a trunk, and of a head. A `phase` is charged with all of its cost."""
 
     def __init__(
-        self,
-        ops: Ops,
-        config: ModelConfig,
-        tensors: Tensors,
-        recurrent: tuple[bool, ...],
-        storage: Storage = IN_MEMORY,
-        phase: str = "",
+        self, ops: Ops, config: ModelConfig, tensors: Tensors, savings: Savings = IN_MEMORY, phase: str = ""
     ) -> None:
-        """A `phase` takes all of its cost, in place of the layers' own."""
         self._ops = ops
-        self._eps = config.eps
-        self._recurrent = recurrent
-        self._layers = [Layer(ops, config, tensors, f"layers.{i}", kind, storage) for i, kind in enumerate(recurrent)]
+        self._eps, self._branch = config.eps, config.multipliers.residual
+        self._recurrent = recurrent = config.recurrent
+        self._layers = [Layer(ops, config, tensors, index, savings) for index in range(len(recurrent))]
         self._phases = [(phase or ("gdn" if kind else "attention"), phase or "experts") for kind in recurrent]
+        # The logits' multiplier goes into the final norm, so that nothing that reads `lm_head` need know of it.
+        final_norm = ops.gamma(floats(tensors, "norm") * config.multipliers.logits)
         # A layer's last residual sum is fused with the norm that follows it.
-        self._next_norms = [*(layer.input_norm for layer in self._layers[1:]), ops.gamma(floats(tensors, "norm"))]
+        self._next_norms = [*(layer.input_norm for layer in self._layers[1:]), final_norm]
 
     def new_state(self) -> State:
         return State([layer.mixer.new_state() for layer in self._layers], self._recurrent)
@@ -184,14 +177,15 @@ class Decoder:
         last_only: bool = False,
         tapped: Collection[int] = (),
     ) -> Hidden:
-        """With `last_only`, every row of one sequence enters its state but only the last is finished and returned.
+        """Runs the rows through every layer.
 
+        With `last_only`, every row of one sequence enters its state but only the last is finished and returned.
         Speculative passes may follow each other only where no layer is recurrent.
         """
         states, rows = state if isinstance(state, Batch) else Batch([state], [slice(0, x.shape[0])])
         if any(each.pending for each in states) and (not speculative or any(self._recurrent)):
             raise ValueError("the last speculative pass was not committed")
-        ops, eps = self._ops, self._eps
+        ops, eps, branch = self._ops, self._eps, self._branch
         normed = ops.rms_norm(x, self._layers[0].input_norm, eps)
         steps = zip(self._layers, self._next_norms, self._phases, strict=True)
         taps = {}
@@ -200,9 +194,11 @@ class Decoder:
             trim = last_only and layer is self._layers[-1]
             ops.enter(mixing)
             mixed = layer.mixer(normed, spans, speculative, trim)
+            mixed = mixed if branch == 1 else ops.scale(mixed, branch)
             x, middle = ops.add_norm(x[-1:] if trim else x, mixed, layer.mlp_norm, eps)
             ops.enter(feeding)
             fed = layer.feed(middle, layer.mlp)
+            fed = fed if branch == 1 else ops.scale(fed, branch)
             x, following = ops.add_norm(x, fed, next_norm, eps)
             if index in tapped:
                 taps[index] = Tap(normed, mixed, middle, fed, x)

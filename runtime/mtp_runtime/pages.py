@@ -26,7 +26,7 @@ class Place(NamedTuple):
 
 
 def place_of(array: NDArray[Any]) -> Place | None:
-    """None for an array that is not part of a mapped file."""
+    """Where the array lies in a mapped file, or None if it is in none."""
     whole: Any = array
     while isinstance(whole.base, np.ndarray):
         whole = whole.base

@@ -16,7 +16,7 @@ Tensors = dict[str, Stack]
 
 
 class Spec(NamedTuple):
-    kind: Literal["matrix", "experts", "norm", "conv", "vector"]  # "norm": one that Qwen3.5 stores minus 1
+    kind: Literal["matrix", "experts", "norm", "conv", "vector"]  # "norm": one that may be stored minus 1
     shape: tuple[int, ...]
 
 
@@ -28,9 +28,9 @@ def _mlp(prefix: str, width: int, inner: int, experts: int = 0) -> dict[str, Spe
     }
 
 
-def _layer(c: ModelConfig, index: int, recurrent: bool) -> dict[str, Spec]:
+def _layer(c: ModelConfig, index: int) -> dict[str, Spec]:
     specs = {"input_layernorm": Spec("norm", (c.width,)), "post_attention_layernorm": Spec("norm", (c.width,))}
-    if recurrent and (gdn := c.gated_delta):
+    if c.recurrent[index] and (gdn := c.gated_delta):
         rows = {"qkv": gdn.channels, "z": gdn.value_width, "a": gdn.value_heads, "b": gdn.value_heads}
         specs |= {f"linear_attn.in_proj_{name}": Spec("matrix", (count, c.width)) for name, count in rows.items()}
         specs |= {
@@ -42,33 +42,33 @@ def _layer(c: ModelConfig, index: int, recurrent: bool) -> dict[str, Spec]:
         }
     else:
         queries, keys = c.heads * c.head_size, c.kv_heads * c.head_size
-        rows = {"q": queries * (2 if c.hybrid else 1), "k": keys, "v": keys, "o": c.width}
+        rows = {"q": queries * (2 if c.recipe.gated_attention else 1), "k": keys, "v": keys, "o": c.width}
         specs |= {f"self_attn.{n}_proj": Spec("matrix", (rows[n], queries if n == "o" else c.width)) for n in rows}
         specs |= {f"self_attn.{name}_proj.bias": Spec("vector", (rows[name],)) for name in c.biased}
-        if c.query_key_norms:
+        if c.recipe.query_key_norms:
             specs |= {f"self_attn.{name}_norm": Spec("norm", (c.head_size,)) for name in "qk"}
-    if c.moe:
+    if c.moe and c.has_experts(index):
         specs["mlp.gate"] = Spec("matrix", (c.moe.experts, c.width))
-        specs["mlp.shared_expert_gate"] = Spec("matrix", (1, c.width))
+        specs |= {"mlp.shared_expert_gate": Spec("matrix", (1, c.width))} if c.moe.shared_width else {}
         specs |= _mlp("mlp.switch_mlp", c.width, c.mlp_width, c.moe.experts)
-        specs |= _mlp("mlp.shared_expert", c.width, c.moe.shared_width)
+        specs |= _mlp("mlp.shared_expert", c.width, c.moe.shared_width) if c.moe.shared_width else {}
     else:
-        specs |= _mlp("mlp", c.width, c.mlp_width)
+        specs |= _mlp("mlp", c.width, c.moe.dense_width if c.moe else c.mlp_width)
     return {f"layers.{index}.{name}": spec for name, spec in specs.items()}
 
 
 def trunk_schema(config: ModelConfig) -> dict[str, Spec]:
     table = Spec("matrix", (config.vocabulary, config.width))
     specs = {"embed_tokens": table}
-    for index, recurrent in enumerate(config.recurrent):
-        specs |= _layer(config, index, recurrent)
+    for index in range(len(config.recurrent)):
+        specs |= _layer(config, index)
     return specs | {"norm": Spec("norm", (config.width,))} | ({} if config.tied else {"lm_head": table})
 
 
 def head_schema(config: ModelConfig) -> dict[str, Spec]:
-    """A GGUF head may have its own `embed_tokens` and `lm_head` as well."""
+    """The tensors of an MTP head. A GGUF head may have its own `embed_tokens` and `lm_head` as well."""
     norms = dict.fromkeys(("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), Spec("norm", (config.width,)))
-    return {"fc": Spec("matrix", (config.width, 2 * config.width))} | norms | _layer(config, 0, recurrent=False)
+    return {"fc": Spec("matrix", (config.width, 2 * config.width))} | norms | _layer(config.of_head(), 0)
 
 
 def with_suffix(name: str) -> str:

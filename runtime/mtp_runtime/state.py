@@ -27,7 +27,7 @@ class State:
                 state.truncate(self.length)
 
     def copy(self) -> "State":
-        """Without the speculative rows."""
+        """A copy without the speculative rows."""
         other = State([layer.copy() for layer in self.layers], self._recurrent)
         other.length, other.pending = self.length, self.pending
         other.commit(0)

@@ -6,46 +6,47 @@ from mtp_kernels.ops import Array, Handle, Ops
 from mtp_kernels.weights import Floats
 
 from .config import ModelConfig
-from .layers import IN_MEMORY, Decoder, Hidden, Storage
+from .layers import Decoder, Hidden
+from .savings import IN_MEMORY, Savings, Traffic
 from .schema import Tensors
 from .state import Batch, State
-from .streaming.experts import Traffic
 
 
 class Target:
-    def __init__(self, ops: Ops, config: ModelConfig, tensors: Tensors, storage: Storage = IN_MEMORY) -> None:
+    def __init__(self, ops: Ops, config: ModelConfig, tensors: Tensors, savings: Savings = IN_MEMORY) -> None:
         self.ops = ops
         self.config = config
-        self.storage = storage
+        self.savings = savings
         self.embedding = ops.matrix(tensors["embed_tokens"])
         self.lm_head = self.embedding if config.tied else ops.matrix(tensors["lm_head"])
-        self._decoder = Decoder(ops, config, tensors, config.recurrent, storage)
+        self._decoder = Decoder(ops, config, tensors, savings)
 
     def new_state(self) -> State:
         return self._decoder.new_state()
 
     def traffic(self) -> Traffic | None:
         """Running totals, the head's included, if experts are streamed."""
-        return self.storage.stream.traffic() if self.storage.stream else None
+        return self.savings.stream.traffic() if self.savings.stream else None
 
     def embed(self, weight: Handle, tokens: Array) -> Array:
         rows = self.ops.embed(weight, tokens)
-        if self.storage.stream:
-            self.storage.stream.release_embedding()
+        if self.savings.stream:
+            self.savings.stream.release_embedding()
         return rows
 
     def forward(
         self, tokens: Array, state: State | Batch, speculative: bool = False, tapped: Collection[int] = ()
     ) -> Hidden:
-        """After a speculative pass, each state's `commit(n)` must say how many of its rows to keep."""
+        """The tokens' hidden states. After a speculative pass, each state's `commit(n)` must say how many to keep."""
         self.ops.enter("lm_head")  # the embedding is charged with it
-        return self._decoder(self.embed(self.embedding, tokens), state, speculative, tapped=tapped)
+        x, factor = self.embed(self.embedding, tokens), self.config.multipliers.embedding
+        return self._decoder(x if factor == 1 else self.ops.scale(x, factor), state, speculative, tapped=tapped)
 
     def _output(self, operation: Callable[[Array, Handle], Array], hidden: Hidden) -> Array:
         self.ops.enter("lm_head")
         result = operation(hidden.normed, self.lm_head)
-        if self.storage.stream:
-            self.storage.stream.check()
+        if self.savings.stream:
+            self.savings.stream.check()
         return result
 
     def greedy(self, hidden: Hidden) -> Array:
@@ -56,6 +57,6 @@ class Target:
         return self.ops.read_floats(self._output(self.ops.logits, hidden))
 
     def router_logits(self, layer: int, mlp_input: Array) -> Floats | None:
-        """None for a dense layer."""
+        """Each expert's score for each row, or None for a dense layer."""
         logits = self._decoder.router_logits(layer, mlp_input)
         return None if logits is None else self.ops.read_floats(logits)

@@ -77,7 +77,7 @@ class Tokenizer:
             yield rest
 
     def token_bytes(self, token: int) -> bytes:
-        """They may be part of a character."""
+        """A token's bytes, which may be part of a character."""
         text, spelling = self.decode([token]), self.backend.id_to_token(token) or ""
         if "\ufffd" in text and set(spelling) <= _BYTE_OF.keys():
             fallback = re.fullmatch("<0x([0-9A-F]{2})>", spelling)
@@ -120,7 +120,7 @@ class Tokenizer:
         thinking: bool | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """`thinking=None` leaves it to the variables and the template."""
+        """The rendered chat's ids. `thinking=None` leaves it to the variables and the template."""
         switch = {} if thinking is None else {"enable_thinking": thinking}
         return self.encode(self.render(messages, {**(variables or {}), **switch}), add_special=False)
 
@@ -140,7 +140,7 @@ class Detokenizer:
         return piece
 
     def rest(self) -> str:
-        """At the end: a character that was never finished."""
+        """What is left at the end: a character that was never finished."""
         return self._tokenizer.decode(self._ids)[self._shown :]
 
 

@@ -1,6 +1,6 @@
 """Drives the decode loop directly."""
 
-from mtp.loop import advance
+from mtp.engine.round import play_round
 
 
 def prefilled(decoding, prompt, chunk=512):
@@ -12,4 +12,7 @@ def prefilled(decoding, prompt, chunk=512):
 def rounds(decoding, count, stops=()):
     decoding.allow(count, stops)
     while not decoding.done:
-        yield advance([decoding])[0]
+        (finished,) = play_round([decoding])
+        if decoding.failure:
+            raise decoding.failure
+        yield finished

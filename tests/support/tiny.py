@@ -41,7 +41,20 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-MOE = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 96, "shared_expert_intermediate_size": 128}
+NEXT_ROPE = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+ROUTED = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
+MOE = ROUTED | {"shared_expert_intermediate_size": 128}
+GRANITE = {
+    "hidden_size": 192,
+    "tie_word_embeddings": True,
+    "intermediate_size": 128,
+    "num_local_experts": 12,
+    "num_experts_per_tok": 3,
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.44,
+    "logits_scaling": 6.0,
+}
 KINDS = {
     "moe": ("qwen3_5_moe_text", HYBRID | MOE),
     "dense": ("qwen3_5_text", HYBRID | {"intermediate_size": 96, "tie_word_embeddings": True}),
@@ -50,7 +63,12 @@ KINDS = {
     "llama3": ("llama", DENSE | {"hidden_size": 192, "attention_bias": True, "rope_parameters": LLAMA3_ROPE}),
     "qwen2": ("qwen2", DENSE | {"hidden_size": 192}),
     "qwen3": ("qwen3", DENSE),
+    "granite": ("granitemoe", DENSE | GRANITE),
+    "qwen3_moe": ("qwen3_moe", DENSE | ROUTED | {"norm_topk_prob": True}),
+    "qwen3_moe_mixed": ("qwen3_moe", DENSE | ROUTED | {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+    "qwen3_next": ("qwen3_next", HYBRID | MOE | {"rope_parameters": NEXT_ROPE}),
 }
+GGUF_KINDS = [kind for kind in KINDS if kind != "qwen3_moe_mixed"]  # GGUF has no keys for what that one does
 # Raw means like those of the published heads; shifted, the two input norms average 0.27 and 0.49.
 HEAD_NORM_MEANS = {
     "pre_fc_norm_embedding": -0.73,
@@ -93,16 +111,17 @@ def _head(trunk, width):
 
 
 def build(folder, kind):
-    """BF16 weights with uneven norms. Hybrids get the official nested layout and a head."""
+    """BF16 weights with uneven norms. Hybrids get a head, and Qwen3.5 its official nested layout."""
     model_type, settings = KINDS[kind]
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(COMMON | settings)))
-    hybrid = model_type.startswith("qwen3_5")
+    nested, hybrid = model_type.startswith("qwen3_5"), "linear_num_key_heads" in settings
     shapes = dict(transformers.AutoModelForCausalLM.from_config(config).named_parameters())
     torch.manual_seed(0)
     tensors = {name: _noise(name, weight.shape, hybrid) for name, weight in shapes.items()}
     content = config.to_dict() | {"eos_token_id": None}
     if hybrid:
         tensors |= _head(tensors, config.hidden_size)
+    if nested:
         tensors = {name.replace("model.", "model.language_model.", 1): weight for name, weight in tensors.items()}
         content = {
             "model_type": model_type.removesuffix("_text"),
@@ -163,6 +182,18 @@ def sharded(source, target):
     for number, shard in enumerate(shards, 1):
         places |= dict.fromkeys(shard, save(target / f"model.safetensors-{number:05}-of-00004.safetensors", shard).name)
     (target / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return target
+
+
+def published(source, target):
+    """A copy with tensors as their makers stored them, and the config's keys as those were before transformers 5."""
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(source))
+    model.load_state_dict(oracle(source).state_dict())  # one that was loaded would be saved as it was found
+    model.bfloat16().save_pretrained(rewritten(source, target))
+    content = json.loads((target / "config.json").read_text())
+    flat = {key: value for key, value in content["rope_parameters"].items() if key != "rope_type"}
+    flat |= {"num_experts": content.get("num_experts") or content["num_local_experts"]}
+    (target / "config.json").write_text(json.dumps(content | flat))
     return target
 
 

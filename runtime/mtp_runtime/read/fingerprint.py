@@ -33,10 +33,12 @@ def samples_of(tensors: Tensors, names: Iterable[str]) -> dict[str, dict[str, An
 
 
 def fingerprint(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
-    """From matrices whose rows and columns every layout keeps in the same order."""
+    """Samples of a few matrices whose rows and columns every layout keeps in the same order."""
     last = len(checkpoint.config.recurrent) - 1
-    module = "mlp.shared_expert.down_proj" if checkpoint.config.moe else "mlp.down_proj"
-    return samples_of(checkpoint.tensors, ["embed_tokens", *(f"layers.{i}.{module}" for i in (0, last // 2, last))])
+    modules = ("mlp.shared_expert.down_proj", "mlp.down_proj", "self_attn.o_proj")
+    choices = ([f"layers.{layer}.{module}" for module in modules] for layer in (0, last // 2, last))
+    names = [next(name for name in some if name in checkpoint.tensors) for some in choices]
+    return samples_of(checkpoint.tensors, ["embed_tokens", *names])
 
 
 def _values(sample: Mapping[str, Any]) -> Floats:

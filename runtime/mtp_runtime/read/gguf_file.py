@@ -102,7 +102,7 @@ def _read_part(path: Path) -> GgufFile:
 
 
 def read_gguf(path: Path) -> GgufFile:
-    """`path` may be any part of a split file."""
+    """A file's metadata and tensors. `path` may be any part of a split file."""
     first, *others = (_read_part(path.with_name(name)) for name in split_parts(path.name))
     count = first.values.get("split.count") or 1
     if count != 1 + len(others):

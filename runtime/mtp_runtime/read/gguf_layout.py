@@ -10,10 +10,13 @@ from mtp_kernels.errors import MtpError
 from mtp_kernels.weights import Weight
 
 from ..checkpoint import Checkpoint, HeadWeights
-from ..config import HYBRIDS, GatedDeltaConfig, ModelConfig, MoeConfig, Settings
+from ..config import ModelConfig
+from ..families import family_in_gguf, family_of
+from ..families.base import find_joined
+from ..keys import Keys
 from ..schema import Spec, Tensors, head_schema, missing_tensor, trunk_schema, wrong_shape
 from .gguf_file import GgufFile, read_gguf, refuse_undecodable
-from .gguf_names import ARCHITECTURE_NAMES, SYNTHETIC_KEY, tensor_name
+from .gguf_names import SYNTHETIC_KEY, tensor_name
 from .gguf_tokenizer import gguf_tokenizer
 from .head_fit import refuse_other_model
 
@@ -28,20 +31,13 @@ _JOINED = {
 }
 
 
-def _settings(file: GgufFile) -> tuple[str, Settings]:
-    name = str(file.values.get("general.architecture"))
-    settings = Settings({key.removeprefix(f"{name}."): value for key, value in file.values.items()}, file.path)
-    architecture = {theirs: ours for ours, theirs in ARCHITECTURE_NAMES.items()}.get(name.replace("qwen36", "qwen35"))
-    if architecture is None:
-        raise MtpError(
-            f"{file.path}: unknown architecture {name!r:.60}; use one of {', '.join(ARCHITECTURE_NAMES.values())}"
-        )
-    return "qwen3_5_moe" if architecture == "qwen3_5" and settings.values.get(
-        "expert_count"
-    ) else architecture, settings
+def _keys(file: GgufFile) -> Keys:
+    """The metadata, with the architecture's name taken off its own keys."""
+    prefix = f"{file.values.get('general.architecture')}."
+    return Keys({key.removeprefix(prefix): value for key, value in file.values.items()}, file.path)
 
 
-def _recurrent_layers(s: Settings, hybrid: bool) -> tuple[bool, ...]:
+def _recurrent_layers(s: Keys, hybrid: bool) -> tuple[bool, ...]:
     blocks = s.size("block_count", most=1024)
     count = blocks - s.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
     listed = s.values.get("attention.recurrent_layers")
@@ -54,8 +50,9 @@ def _recurrent_layers(s: Settings, hybrid: bool) -> tuple[bool, ...]:
 
 
 def gguf_config(file: GgufFile) -> ModelConfig:
-    architecture, s = _settings(file)
-    hybrid, sparse = architecture in HYBRIDS, architecture == "qwen3_5_moe"
+    s = _keys(file)
+    family = family_in_gguf(str(file.values.get("general.architecture")), s)
+    own = family.from_gguf(s)
     width, heads = s.width("embedding_length"), s.size("attention.head_count")
     head_size = s.size("attention.key_length", width // heads)
     rotated = s.size("rope.dimension_count", head_size)
@@ -65,37 +62,26 @@ def gguf_config(file: GgufFile) -> ModelConfig:
     if "rope_freqs.weight" in file.weights:
         stretch *= _find(file, "rope_freqs.weight", Spec("vector", stretch.shape), of_head=False).data
 
-    gated_delta = moe = None
-    if hybrid:
-        value_heads = s.size("ssm.time_step_rank")
-        value_size = s.size("ssm.inner_size", least=value_heads, most=4096 * value_heads) // value_heads
-        sizes = (s.size("ssm.group_count"), value_heads, s.size("ssm.state_size"), value_size)
-        gated_delta = GatedDeltaConfig(*sizes, taps=s.size("ssm.conv_kernel", least=2))
-    if sparse:
-        moe = MoeConfig(
-            s.size("expert_count"), s.size("expert_used_count"), s.width("expert_shared_feed_forward_length")
-        )
     tokens, table = s.values.get("tokenizer.ggml.tokens"), file.weights.get("token_embd.weight")
     vocabulary = table.shape[0] if table else len(tokens) if isinstance(tokens, list) else None
     return ModelConfig(
-        architecture=architecture,
+        architecture=family.name,
+        recipe=family.recipe,
         vocabulary=s.size("vocab_size", vocabulary, most=2**24),
         width=width,
         context=s.size("context_length", most=2**31 - 1),
-        recurrent=_recurrent_layers(s, hybrid),
+        recurrent=_recurrent_layers(s, hybrid="gated_delta" in own),
         heads=heads,
         kv_heads=s.size("attention.head_count_kv", heads),
         head_size=head_size,
-        mlp_width=s.width("expert_feed_forward_length" if sparse else "feed_forward_length"),
         eps=s.number("attention.layer_norm_rms_epsilon"),
         tied="output.weight" not in file.weights,
         rope_theta=s.number("rope.freq_base", 1e4),
         rotated=rotated,
         rope_stretch=tuple(stretch.tolist()) if (stretch != 1).any() else (),
         biased=tuple(name[0] for name in ("q", "k", "v", "output") if f"blk.0.attn_{name}.bias" in file.weights),
-        gated_delta=gated_delta,
-        moe=moe,
         gguf_order=True,
+        **own,
     ).checked(file.path)
 
 
@@ -122,7 +108,12 @@ def _take(file: GgufFile, config: ModelConfig, schema: dict[str, Spec], of_head:
     tensors: Tensors = {}
     gdn = config.gated_delta
     partners = {"in_proj_qkv": gdn.value_width, "in_proj_z": gdn.channels} if gdn else {}
+    groups = family_of(config).joined(config)
     for name, spec in schema.items():
+        if (joined := find_joined(groups, name)) and tensor_name(config, name, of_head) not in file.weights:
+            whole = Spec("matrix", (joined[1].height, spec.shape[-1]))
+            tensors[name] = _find(file, tensor_name(config, joined[0], of_head), whole, of_head)[joined[2]]
+            continue
         partner_rows = partners.get(name.rpartition(".")[2], spec.shape[-2:][0])
         weight = _find(file, tensor_name(config, name, of_head), spec, of_head, partner_rows)
         with np.errstate(all="ignore"):
@@ -153,7 +144,7 @@ def open_gguf(path: Path, with_head: bool) -> Checkpoint:
         raw_norms=False,
         declared_stops=frozenset(token for token in stops if type(token) is int),
         open_tokenizer=partial(gguf_tokenizer, file.values, file.path),
-        declares_head=bool(_settings(file)[1].values.get("nextn_predict_layers")),
+        declares_head=bool(_keys(file).values.get("nextn_predict_layers")),
         synthetic=bool(file.values.get(SYNTHETIC_KEY)),
         head=_head(file, config, embedded=True) if with_head else None,
     )

@@ -1,4 +1,4 @@
-"""GGUF's names for architectures, tensors and files."""
+"""GGUF's names for tensors and files."""
 
 import re
 from collections.abc import Collection
@@ -7,15 +7,9 @@ from pathlib import PurePosixPath
 from mtp_kernels.errors import MtpError
 
 from ..config import ModelConfig
+from ..families import family_of
 from ..schema import with_suffix
 
-ARCHITECTURE_NAMES = {
-    "qwen3_5_moe": "qwen35moe",
-    "qwen3_5": "qwen35",
-    "llama": "llama",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-}
 FLOAT_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 SYNTHETIC_KEY = "mtp_bench.synthetic"
 _TRUNK = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
@@ -29,7 +23,7 @@ _HEAD = {
 }
 _LAYER = {
     "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "post_attention_norm",
+    "post_attention_layernorm": "ffn_norm",
     "self_attn.q_norm": "attn_q_norm",
     "self_attn.k_norm": "attn_k_norm",
     "linear_attn.in_proj_qkv": "attn_qkv",
@@ -63,7 +57,7 @@ def tensor_name(config: ModelConfig, name: str, of_head: bool) -> str:
     if not name.startswith("layers."):
         return with_suffix(f"blk.{head_block}.nextn.{_HEAD[name]}" if of_head else _TRUNK[name])
     _, index, inner = name.split(".", 2)
-    renamed = "ffn_norm" if inner == "post_attention_layernorm" and not config.hybrid else _LAYER[inner]
+    renamed = family_of(config).gguf_tensors.get(inner) or _LAYER[inner]
     return with_suffix(f"blk.{head_block if of_head else index}.{renamed}")
 
 
@@ -80,7 +74,7 @@ def is_head_file(name: str) -> bool:
 
 
 def gguf_models(present: Collection[str]) -> list[str]:
-    """First parts only, and no vision projectors."""
+    """The models among those files: first parts only, and no vision projectors."""
     files = (name for name in present if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
     return sorted({split_parts(name)[0] for name in files if not PurePosixPath(name).name.startswith("._")})
 

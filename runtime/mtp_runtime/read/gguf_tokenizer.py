@@ -33,13 +33,14 @@ def _splitting(pattern: str, then_as_gpt2: bool = False) -> Any:
     return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), bytewise])
 
 
-PRE_TOKENIZERS = {
+PRE_TOKENIZERS: dict[str, Any] = {
     "qwen35": _splitting(_split_pattern(r"\p{L}\p{M}", "")),
     "qwen2": _splitting(_split_pattern(r"\p{L}", "")),
     "llama-bpe": _splitting(_split_pattern(r"\p{L}", "{1,3}")),
-    "smollm": _splitting(r"\p{N}", then_as_gpt2=True),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), _splitting(r"\p{N}", then_as_gpt2=True)),
     "gpt-2": pre_tokenizers.ByteLevel(add_prefix_space=False),
 }
+STAND_IN_SPLIT = PRE_TOKENIZERS["qwen35"]
 
 
 def _build(values: Mapping[str, Any], pre: str, path: Path) -> Tokenizer:

@@ -42,10 +42,10 @@ def refuse_other_model(head: ModelConfig, trunk: ModelConfig, path: Path) -> Non
 
 
 def in_other_row_order(tensors: Tensors, config: ModelConfig, to_gguf: bool) -> Tensors:
-    """A head's tensors, between Hugging Face's order and that of a Llama GGUF, where RoPE's partners are neighbours."""
+    """A head's tensors, between Hugging Face's order and that of a GGUF file that pairs RoPE's partners."""
     result = dict(tensors)
     for name, weight in tensors.items():
-        if config.gguf_order and config.architecture == "llama" and (".q_proj" in name or ".k_proj" in name):
+        if config.pairs_neighbours and (".q_proj" in name or ".k_proj" in name):
             assert isinstance(weight, Weight)
             halves = (2, config.head_size // 2)
             order = np.arange(weight.shape[0]).reshape(-1, *(halves if to_gguf else halves[::-1]))
@@ -126,6 +126,6 @@ def with_raw_norms(head: HeadWeights, raw: frozenset[str]) -> HeadWeights:
     """The same stored head, read as if exactly the norms in `raw` lacked their +1."""
     tensors = dict(head.tensors)
     for norm in raw ^ head.raw_norms:
-        if NORMS[norm] in tensors:  # Llama and Qwen2 have no query and key norms
+        if NORMS[norm] in tensors:  # not every family has query and key norms
             tensors[NORMS[norm]] = Weight.of(floats(tensors, NORMS[norm]) + (1 if norm in raw else -1))
     return replace(head, tensors=tensors, raw_norms=raw)

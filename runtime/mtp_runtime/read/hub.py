@@ -12,9 +12,10 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 
 from mtp_kernels.errors import MtpError
 
-from ..config import Settings, parse_config
 from ..files import read_json
+from ..keys import Keys
 from ..tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
+from .config_json import parse_config
 from .gguf_names import choose_gguf, gguf_models, head_file_for, split_parts
 from .safetensors_file import parse_header
 from .safetensors_layout import INDEX, head_file_names, shard_names, sidecar_name
@@ -57,19 +58,20 @@ def _explained(source: HubId) -> Iterator[None]:
 
 def _cached(source: HubId) -> Path:
     """The snapshot folder of an earlier download."""
-    repo = Path(hub.constants.HF_HUB_CACHE) / f"models--{source.repo.replace('/', '--')}"
-    reference = repo / "refs" / (source.revision or "main")
-    folder = repo / "snapshots" / (reference.read_text().strip() if reference.is_file() else reference.name)
-    if not folder.is_dir():
+    try:
+        # With no file wanted, a snapshot that lacks some of the repository's will do.
+        return Path(
+            hub.snapshot_download(source.repo, revision=source.revision, local_files_only=True, allow_patterns=[])
+        )
+    except errors.LocalEntryNotFoundError:
         raise MtpError(
             f"{source.repo} is not a local path or in the cache, and the Hugging Face Hub cannot be reached (offline); "
             "connect, unset HF_HUB_OFFLINE, or give a local folder"
-        )
-    return folder
+        ) from None
 
 
 def _listing(source: HubId) -> list[str] | None:
-    """None when offline."""
+    """The repository's files, or None when offline."""
     try:
         info = hub.model_info(source.repo, revision=source.revision, timeout=20)
     except (errors.HfHubHTTPError, errors.HFValidationError):
@@ -80,7 +82,7 @@ def _listing(source: HubId) -> list[str] | None:
 
 
 def _download(source: HubId, names: Collection[str]) -> Path:
-    """Returns the snapshot folder. Each file shows its own progress on standard error."""
+    """Fetches the files, each with its own progress on standard error. Returns the snapshot folder."""
     paths = {name: Path(hub.hf_hub_download(source.repo, name, revision=source.revision)) for name in names}
     name, path = paths.popitem()
     return path.parents[name.count("/")]
@@ -121,7 +123,7 @@ def _sketch(source: HubId, name: str, folder: Path) -> None:
 
 
 def _weight_files(folder: Path, present: Collection[str], purpose: Purpose) -> list[str]:
-    settings = Settings(read_json(folder / "config.json", optional=True), folder / "config.json")
+    settings = Keys(read_json(folder / "config.json", optional=True), folder / "config.json")
     if purpose == "head":
         return head_file_names(folder, settings, present)
     parse_config(settings.values, settings.origin)  # refuses what cannot run before its weights are fetched

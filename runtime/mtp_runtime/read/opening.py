@@ -43,7 +43,7 @@ def locate(source: Source, purpose: "Purpose" = "model", sketch_in: Path | None 
 def _separate_head(path: Path, checkpoint: Checkpoint) -> HeadWeights:
     if path.is_dir() or path.suffix.lower() != ".gguf":
         return open_head(path, checkpoint.config)
-    if not checkpoint.config.hybrid:
+    if not checkpoint.config.recipe.holds_head:
         raise MtpError(f"{path} cannot be the head of a {checkpoint.config.architecture} model; use `mtp train-head`")
     from .gguf_layout import open_gguf_head
 
@@ -57,7 +57,7 @@ def open_checkpoint(
     head_wiring: str = "auto",
     sketch_in: Path | None = None,
 ) -> Checkpoint:
-    """With `sketch_in`, a hub model's weights are not downloaded, and must not be used."""
+    """A trunk and its head. With `sketch_in`, a hub model's weights are not downloaded, and must not be used."""
     raw, wiring = parse_norms(head_norms), parse_wiring(head_wiring)
     path = locate(model, "model", sketch_in and sketch_in / "model")
     if path.is_dir():
@@ -66,7 +66,7 @@ def open_checkpoint(
         from .gguf_layout import open_gguf
 
         checkpoint = open_gguf(path, with_head=head is None)
-        if head is None and checkpoint.head is None and checkpoint.config.hybrid:
+        if head is None and checkpoint.head is None and checkpoint.config.recipe.holds_head:
             beside = head_file_for(checkpoint.path.name, [file.name for file in path.parent.iterdir()])
             head = path.with_name(beside) if beside else None
     if head is not None:

@@ -11,15 +11,19 @@ from mtp_kernels.errors import MtpError
 from mtp_kernels.weights import Weight
 
 from ..checkpoint import Checkpoint, HeadWeights, Wiring
-from ..config import ModelConfig, Settings, parse_config
+from ..config import ModelConfig
+from ..families import family_of
 from ..files import read_json
+from ..keys import Keys
 from ..schema import floats, head_schema, trunk_schema
 from ..tokenizer import folder_tokenizer
+from .config_json import parse_config
 from .head_fit import in_other_row_order, refuse_other_model
-from .safetensors_names import Shelf, is_head, is_vision
+from .safetensors_names import TensorFiles, is_head, is_vision
 
 INDEX = "model.safetensors.index.json"
-_SIDECARS = ("mtp.safetensors", "mtp/weights.safetensors", "model-mtp.safetensors", "model-mtp-head.safetensors")
+SIDECAR = "mtp.safetensors"
+_SIDECARS = (SIDECAR, "mtp/weights.safetensors", "model-mtp.safetensors", "model-mtp-head.safetensors")
 
 
 def _inside(name: Any, origin: Path) -> str:
@@ -28,7 +32,7 @@ def _inside(name: Any, origin: Path) -> str:
     return name
 
 
-def sidecar_name(settings: Settings, present: Collection[str]) -> str | None:
+def sidecar_name(settings: Keys, present: Collection[str]) -> str | None:
     declared = settings.section("mlx_lm_extra_tensors").get("mtp_file")
     candidates = [_inside(declared, settings.origin)] if declared else []
     return next((name for name in (*candidates, *_SIDECARS) if name in present), None)
@@ -39,15 +43,15 @@ def shard_names(folder: Path, present: Collection[str], wanted: Callable[[str], 
     plain = sorted(name for name in present if fnmatch(name, "model*.safetensors") and name not in _SIDECARS)
     if INDEX not in present:
         return plain
-    places = Settings(read_json(folder / INDEX), folder / INDEX).section("weight_map")
+    places = Keys(read_json(folder / INDEX), folder / INDEX).section("weight_map")
     listed = {_inside(file, folder / INDEX) for file in places.values()}
     if plain and listed.isdisjoint(present):  # converters copy their source's index along with the rest
         return plain
     return sorted({file for name, file in places.items() if wanted(name)})
 
 
-def head_file_names(folder: Path, settings: Settings, present: Collection[str]) -> list[str]:
-    """For a folder that is wanted only for its head."""
+def head_file_names(folder: Path, settings: Keys, present: Collection[str]) -> list[str]:
+    """The files that hold the head, of a folder that is wanted only for that."""
     if sidecar := sidecar_name(settings, present):
         return [sidecar]
     is_drafter = shard_names(folder, present, lambda name: name == "fc.weight")  # its names have no prefix
@@ -63,69 +67,71 @@ def _token_ids(*sources: Mapping[str, Any]) -> frozenset[int]:
     return frozenset(n for value in values for n in (value if isinstance(value, list) else [value]) if type(n) is int)
 
 
-def _raw_trunk(shelf: Shelf) -> bool:
-    """Converters that add the norms' 1 also move the conv's axes; nothing else tells."""
-    convs = (array for name, array in shelf.arrays.items() if name.endswith("conv1d.weight"))
+def _raw_trunk(source: TensorFiles) -> bool:
+    """Whether the norms lack their 1. Converters that add it also move the conv's axes; nothing else tells."""
+    convs = (array for name, array in source.arrays.items() if name.endswith("conv1d.weight"))
     return next((conv.shape[-1] != 1 for conv in convs), False)
 
 
-def _head(shelf: Shelf, config: ModelConfig, settings: Settings, embedded: bool) -> HeadWeights:
-    prefix = "mtp." if shelf.has_head else ""
-    if not any(name.startswith(f"{prefix}pre_fc_norm") or name == f"{prefix}fc.weight" for name in shelf.arrays):
-        raise MtpError(f"{shelf.origin} holds no MTP head; give --head a drafter folder or a file with mtp.* tensors")
-    tensors = in_other_row_order(shelf.take(head_schema(config), prefix, of_head=True), config, to_gguf=True)
-    ours = Settings(settings.section("mtp_bench"), settings.origin)
+def _head(source: TensorFiles, config: ModelConfig, settings: Keys, embedded: bool) -> HeadWeights:
+    prefix = "mtp." if source.has_head else ""
+    if not any(name.startswith(f"{prefix}pre_fc_norm") or name == f"{prefix}fc.weight" for name in source.arrays):
+        raise MtpError(f"{source.origin} holds no MTP head; give --head a drafter folder or a file with mtp.* tensors")
+    tensors = in_other_row_order(source.take(head_schema(config), prefix, of_head=True), config, to_gguf=True)
+    ours = Keys(settings.section("mtp_bench"), settings.origin)
     if trained := "target" in ours.values:  # by `mtp train-head`
         ours.choice("format_version", 1)
     declared = None
-    if settings.values.get("mtplx_mtp_norm_encoding") == "delta" or _raw_trunk(shelf):
+    if settings.values.get("mtplx_mtp_norm_encoding") == "delta" or _raw_trunk(source):
         declared = "raw"
-    elif ours.values.get("head_norms") == "shifted" and ("embed_tokens.weight" in shelf.arrays or trained):
+    elif ours.values.get("head_norms") == "shifted" and (
+        "embed_tokens.weight" in source.arrays or trained or ours.values.get("head_file") == source.origin.name
+    ):
         declared = "shifted"
-    if not config.hybrid:  # only Qwen3.5 stores norms minus 1
+    if not config.recipe.raw_norms:
         declared = "shifted"
     contract = settings.section("mtplx_mtp_contract")
     wiring = Wiring(
         pre_norm=contract.get("base_hidden_variant", contract.get("hidden_variant")) == "pre_norm",
         hidden_first=contract.get("concat_order") == "hidden_embedding",
     )
-    file = shelf.places[f"{prefix}fc.weight"][0]
+    file = source.places[f"{prefix}fc.weight"][0]
     return HeadWeights(tensors, file, embedded, declared_norms=declared, wiring=wiring, target=ours.section("target"))
 
 
 def open_folder(folder: Path, with_head: bool) -> Checkpoint:
-    """The head's norms are left as they are stored."""
+    """A folder's trunk and head. The head's norms are left as they are stored."""
     content = read_json(folder / "config.json")
-    config, settings = (parse_config(content, folder / "config.json"), Settings(content, folder / "config.json"))
+    config, settings = (parse_config(content, folder / "config.json"), Keys(content, folder / "config.json"))
     present = _listing(folder)
     files = shard_names(folder, present, lambda name: not is_vision(name))
     if not files:
         raise MtpError(f"{folder} has no model.safetensors; download the weights (PyTorch .bin files are not read)")
-    shelf = Shelf.of(folder, [folder / name for name in files])
-    if "fc.weight" in shelf.arrays or (shelf.has_head and all(map(is_head, shelf.arrays))):
+    source = TensorFiles.of(folder, [folder / name for name in files], config)
+    if "fc.weight" in source.arrays or (source.has_head and all(map(is_head, source.arrays))):
         raise MtpError(f"{folder} holds only an MTP head; pass it as --head, and its trunk as --model")
-    if content.get("model_type") == "qwen3_5_mtp" and "text_config" in content:
-        config = replace(config, tied="lm_head.weight" not in shelf.arrays)  # these configs default to tied
+    if content.get("model_type") == family_of(config).drafter_type and "text_config" in content:
+        config = replace(config, tied="lm_head.weight" not in source.arrays)  # these configs default to tied
 
     schema = trunk_schema(config)
-    tensors, raw = shelf.take(schema), _raw_trunk(shelf)
-    if config.hybrid and not any(config.recurrent):  # no conv to go by
-        raw = not shelf.places["norm.weight"][1].startswith("language_model.")
+    tensors, raw = source.take(schema), _raw_trunk(source)
+    if config.recipe.raw_norms and not any(config.recurrent):  # no conv to go by
+        raw = not source.places["norm.weight"][1].startswith("language_model.") and "mtp_bench" not in content
     if raw:
         tensors |= {name: Weight.of(floats(tensors, name) + 1) for name, spec in schema.items() if spec.kind == "norm"}
 
-    head, stored = None, dict(shelf.arrays)
-    if with_head and config.hybrid and shelf.has_head:
-        head = _head(shelf, config, settings, embedded=True)
+    head, stored = None, dict(source.arrays)
+    if with_head and config.recipe.holds_head and source.has_head:
+        head = _head(source, config, settings, embedded=True)
     elif with_head and (sidecar := sidecar_name(settings, present)):
-        beside = Shelf.of(folder / sidecar, [folder / sidecar])
+        beside = TensorFiles.of(folder / sidecar, [folder / sidecar], config)
         head = _head(beside, config, settings, embedded=False)
         stored |= {name if beside.has_head else f"mtp.{name}": array for name, array in beside.arrays.items()}
 
     text = settings.section("text_config") or content
     return Checkpoint(
         path=folder,
-        format="mlx" if "quantization" in content or (config.hybrid and not raw) else "huggingface",
+        format="mlx" if "quantization" in content or (config.recipe.raw_norms and not raw) else "huggingface",
         config=config,
         tensors=tensors,
         stored=stored,
@@ -139,14 +145,14 @@ def open_folder(folder: Path, with_head: bool) -> Checkpoint:
 
 
 def open_head(path: Path, config: ModelConfig) -> HeadWeights:
-    """From a sidecar file, a drafter folder, or a whole checkpoint that has a head."""
+    """The head in a sidecar file, a drafter folder, or a whole checkpoint that has a head."""
     folder = path if path.is_dir() else path.parent
     present = _listing(folder)
-    settings = Settings(read_json(folder / "config.json", optional=True), folder / "config.json")
+    settings = Keys(read_json(folder / "config.json", optional=True), folder / "config.json")
     files = head_file_names(folder, settings, present)
     if not path.is_dir() and path.name not in files:  # a file that its neighbouring config does not describe
-        settings = Settings({}, path)
+        settings = Keys({}, path)
     if "model_type" in settings.values:
         refuse_other_model(parse_config(settings.values, settings.origin), config, path)
-    shelf = Shelf.of(path, [folder / name for name in files] if path.is_dir() else [path])
-    return _head(shelf, config, settings, embedded=False)
+    source = TensorFiles.of(path, [folder / name for name in files] if path.is_dir() else [path], config)
+    return _head(source, config, settings, embedded=False)

@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from mtp_kernels.errors import MtpError
 from mtp_kernels.weights import AFFINE_BITS, AFFINE_GROUPS, FLOAT_TYPES, Stack, Weight
 
-from ..config import refuse_foreign_tensor
+from ..config import ModelConfig
+from ..families import family_of
+from ..families.base import Joined, find_joined
 from ..schema import Spec, Tensors, missing_tensor, with_suffix, wrong_shape
+from .config_json import refuse_foreign_tensor
 from .safetensors_file import map_tensors
 
 _WRAPPERS = ("model", "language_model")  # prefixes that layouts nest in different orders
@@ -34,42 +37,48 @@ def is_head(name: str) -> bool:
 
 
 @dataclass
-class Shelf:
-    """The tensors of some files, by bare name."""
+class TensorFiles:
+    """The tensors of some files, by the bare names that most families use."""
 
     origin: Path
+    config: ModelConfig
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
     places: dict[str, tuple[Path, str]] = field(default_factory=dict)  # file and full name, for messages
 
     @classmethod
-    def of(cls, origin: Path, files: list[Path]) -> "Shelf":
-        shelf = cls(origin)
+    def of(cls, origin: Path, files: list[Path], config: ModelConfig) -> "TensorFiles":
+        source, family = cls(origin, config), family_of(config)
         for file in files:
             for name, array in map_tensors(file).items():
                 if scheme := _FOREIGN.get(name.rpartition(".")[2]):
                     raise refuse_foreign_tensor(file, name, scheme)
                 if not is_vision(name):
-                    shelf.arrays[bare_name(name)], shelf.places[bare_name(name)] = array, (file, name)
-        return shelf
+                    ours = family.our_name(bare_name(name))
+                    source.arrays[ours], source.places[ours] = array, (file, name)
+        return source
 
     @property
     def has_head(self) -> bool:
         return any(name.startswith("mtp.") for name in self.arrays)
 
     def take(self, schema: dict[str, Spec], prefix: str = "", of_head: bool = False) -> Tensors:
-        """Norms come as they are stored."""
-        finder = _Finder(self, of_head)
+        """The schema's tensors. Norms come as they are stored."""
+        finder = _Finder(self, of_head, family_of(self.config).joined(self.config))
         return {name: finder.find(prefix + name, spec) for name, spec in schema.items()}
 
 
 @dataclass
 class _Finder:
-    shelf: Shelf
+    source: TensorFiles
     of_head: bool
+    joined: list[Joined]
 
     def find(self, module: str, spec: Spec) -> Stack:
         if spec.kind == "experts":
             return self._experts(module, spec.shape)
+        if found := find_joined(self.joined, module):
+            whole, group, rows = found
+            return self._matrix(whole, (group.height, spec.shape[-1]))[rows]
         if spec.kind == "matrix":
             return self._matrix(module, spec.shape)
         name = with_suffix(module)
@@ -79,9 +88,9 @@ class _Finder:
         return Weight.of(values.astype(np.float32).reshape(spec.shape))
 
     def _array(self, name: str) -> NDArray[Any]:
-        if name not in self.shelf.arrays:
-            raise missing_tensor(self.shelf.origin, name)
-        return self.shelf.arrays[name]
+        if name not in self.source.arrays:
+            raise missing_tensor(self.source.origin, name)
+        return self.source.arrays[name]
 
     def _floats(self, name: str) -> NDArray[Any]:
         array = self._array(name)
@@ -90,12 +99,12 @@ class _Finder:
             return array.astype(np.float32)
         if kind not in FLOAT_TYPES:
             scheme = "FP8" if kind.startswith("float8") else "MXFP or NVFP" if kind == "uint8" else kind
-            raise refuse_foreign_tensor(*self.shelf.places[name], scheme)
+            raise refuse_foreign_tensor(*self.source.places[name], scheme)
         return array
 
     def _expect(self, name: str, found: tuple[int, ...], *wanted: tuple[int, ...]) -> None:
         if found not in wanted:
-            raise wrong_shape(*self.shelf.places[name], found, wanted[0], self.of_head)
+            raise wrong_shape(*self.source.places[name], found, wanted[0], self.of_head)
 
     def _matrix(self, module: str, shape: tuple[int, ...]) -> Weight:
         name, columns = f"{module}.weight", shape[-1]
@@ -111,14 +120,14 @@ class _Finder:
         self._expect(f"{module}.biases", biases.shape, scales.shape)
         if biases.dtype != scales.dtype:
             raise MtpError(
-                f"{self.shelf.places[name][0]}: {module}'s scales and biases differ in type; convert it again"
+                f"{self.source.places[name][0]}: {module}'s scales and biases differ in type; convert it again"
             )
         return Weight(f"affine{packings[data.shape]}", columns, data, scales, biases)
 
     def _experts(self, module: str, shape: tuple[int, ...]) -> Stack:
         block, _, projection = module.rpartition(".switch_mlp.")
         experts, rows, columns = shape
-        arrays = self.shelf.arrays
+        arrays = self.source.arrays
         if any(name in arrays for name in (f"{module}.weight", f"{block}.switch_mlp.down_proj.weight")):
             return self._matrix(module, shape)
         if any(f"{block}.experts.{index}.down_proj.weight" in arrays for index in (0, experts - 1)):

@@ -12,7 +12,7 @@ _REQUEST = re.compile(r"(?P<slots>[0-9]{1,9})|(?P<size>[0-9]{0,15}\.?[0-9]{1,15}
 
 
 def canonical_expert_cache(request: int | str) -> str:
-    """Slots per layer, such as `16`, or a size for all layers, such as `2GB`."""
+    """One spelling for each request: slots per layer, such as `16`, or a size for all layers, such as `2GB`."""
     found = _REQUEST.fullmatch(re.sub(r"(?<=[0-9])\s+(?=[a-z])", "", str(request).strip().lower()))
     if not found or not float(found["slots"] or found["size"]):
         raise MtpError(

@@ -5,7 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
-from dataclasses import astuple, dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,26 +14,11 @@ from mtp_kernels.weights import Stack
 
 from ..checkpoint import Checkpoint
 from ..pages import RELEASE, Place, advise, joined
+from ..savings import Traffic
 from .files import WeightFile, aligned_bytes
 from .slots import Layout, Slot, fill
 
 _READERS = 16  # disks reach their rate only with several reads in flight
-
-
-@dataclass
-class Traffic:
-    """A hit or a miss is one distinct expert of one layer in one pass."""
-
-    hits: int = 0
-    misses: int = 0
-    bytes: int = 0
-    wait_s: float = 0.0  # with nothing to compute until a read ends
-
-    def __sub__(self, other: "Traffic") -> "Traffic":
-        return Traffic(*(ours - theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
-
-    def __add__(self, other: "Traffic") -> "Traffic":
-        return Traffic(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 class ExpertStream:
@@ -51,6 +36,9 @@ class ExpertStream:
     def file_of(self, place: Place) -> WeightFile:
         return self._files[id(place.mapping)]
 
+    def layer(self, stacks: Sequence[Stack]) -> "StreamedExperts":
+        return StreamedExperts(self, stacks)
+
     def traffic(self) -> Traffic:
         return replace(self.totals)
 
@@ -59,7 +47,7 @@ class ExpertStream:
             file.check()
 
     def release_embedding(self) -> None:
-        """A token needs one row of it, but the kernel maps far more."""
+        """Takes the embedding out of resident memory: a token needs one row of it, but the kernel maps far more."""
         advise(self._sparse, RELEASE)
 
 
@@ -75,7 +63,7 @@ class StreamedExperts:
         self._held: OrderedDict[int, Slot] = OrderedDict()
 
     def _arrivals(self, wanted: Sequence[int]) -> Iterator[tuple[int, Mlp] | None]:
-        """None once the reads are under way; then each expert, whose slot may be reused when the next is asked for."""
+        """Yields None once the reads are under way, then each expert. Its slot may be reused after its turn."""
         stream, held = self._stream, self._held
         missing = deque(expert for expert in wanted if expert not in held)
         # These leave `held` until they have been used, so that no read takes their slots.
@@ -108,7 +96,7 @@ class StreamedExperts:
             self._free += [slot for _, slot, _ in coming]
 
     def __call__(self, x: Array, weights: Moe) -> Array:
-        """The same sums in the same order as `ops.moe`."""
+        """What `ops.moe` gives, from the same sums in the same order."""
         ops = self._stream.ops
         chosen, shares = ops.route(x, weights)
         pairs: dict[int, list[int]] = {}
@@ -118,8 +106,9 @@ class StreamedExperts:
         # The last rows' experts come last, so that they are the ones left in the slots.
         with closing(self._arrivals(sorted(pairs, key=lambda expert: pairs[expert][-1]))) as arrivals:  # type: ignore[type-var]
             next(arrivals)
-            shared = ops.mlp(x, weights.shared)
-            ops.start(shared)
+            shared = None
+            if weights.shared:
+                ops.start(shared := ops.mlp(x, weights.shared))
             for expert, mlp in filter(None, arrivals):
                 rows = [pair // weights.top_k for pair in pairs[expert]]
                 results.append(ops.mlp(x if len(rows) == len(chosen) else x[ops.tokens(rows)], mlp))

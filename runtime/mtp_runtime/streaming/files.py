@@ -43,7 +43,7 @@ class WeightFile:
         return MtpError(f"{self.path} {cause} while its experts were streamed; restore it, then load the model again")
 
     def check(self) -> None:
-        """Shared weights are mapped, so what was computed from them holds only if this passes afterwards."""
+        """Raises if the file has changed. What was computed from its mapped weights holds only if this then passes."""
         now = os.fstat(self._descriptor)
         if (now.st_size, now.st_mtime_ns) != self._stamp:
             raise self._failure("shrank" if now.st_size < self._stamp[0] else "changed")

@@ -25,7 +25,7 @@ class Read(NamedTuple):
 
 
 class Layout:
-    """An expert is three matrices, each of one array or three, and each array has its aligned room in a slot."""
+    """Where an expert's arrays lie, on disk and in a slot. It is three matrices, each of one array or three."""
 
     def __init__(self, stacks: Sequence[Stack], file_of: Callable[[Place], WeightFile]) -> None:
         def form(weight: Weight) -> Any:

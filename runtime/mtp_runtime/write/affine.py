@@ -6,7 +6,7 @@ from mtp_kernels.weights import FLOAT_TYPES, Floats, Weight
 
 
 def quantize_affine(values: Floats, bits: int, group: int, dtype: str) -> Weight:
-    """Each group's codes span its least to its greatest value."""
+    """Rounds to nearest. Each group's codes span its least to its greatest value."""
     groups = values.reshape(*values.shape[:-1], -1, group)
     top = 2**bits - 1
     biases = groups.min(-1).astype(FLOAT_TYPES[dtype])

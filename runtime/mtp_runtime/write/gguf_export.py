@@ -14,12 +14,13 @@ from mtp_kernels.weights import Floats
 
 from ..checkpoint import Checkpoint, Wiring
 from ..config import ModelConfig
+from ..families import family_of
 from ..files import creating
-from ..read.gguf_names import ARCHITECTURE_NAMES, FLOAT_NAMES, SYNTHETIC_KEY, tensor_name
+from ..read.gguf_names import FLOAT_NAMES, SYNTHETIC_KEY, tensor_name
 from ..tokenizer import Tokenizer
 from .gguf_metadata import add_shape, add_tokenizer
 from .siblings import Progress
-from .tensors import Planned, Slot, Storage, reencoded
+from .tensors import Parameter, Planned, Storage, reencoded
 
 QUANTIZED_TYPES = {4: "Q4_0", 8: "Q8_0"}  # by bits
 
@@ -27,11 +28,11 @@ QUANTIZED_TYPES = {4: "Q4_0", 8: "Q8_0"}  # by bits
 def _order(config: ModelConfig, name: str) -> tuple[int, NDArray[np.intp]] | None:
     """An axis that GGUF orders differently, and where each of its entries comes from."""
     module = name.removesuffix(".bias").rpartition(".")[2]
-    if config.architecture == "llama" and module in ("q_proj", "k_proj"):  # RoPE's partners become neighbours
+    if config.recipe.gguf_pairs_neighbours and module in ("q_proj", "k_proj"):
         count = config.heads if module == "q_proj" else config.kv_heads
         return 0, np.arange(count * config.head_size).reshape(count, 2, -1).swapaxes(1, 2).ravel()
     gdn = config.gated_delta
-    if gdn is None or ".linear_attn." not in name or module == "norm":
+    if gdn is None or not config.recipe.gguf_tiles_value_heads or ".linear_attn." not in name or module == "norm":
         return None
     heads = np.arange(gdn.value_heads).reshape(gdn.key_heads, -1).T.ravel()
     values = np.arange(gdn.value_width).reshape(gdn.value_heads, -1)[heads].ravel()
@@ -40,18 +41,17 @@ def _order(config: ModelConfig, name: str) -> tuple[int, NDArray[np.intp]] | Non
     return {"in_proj_z": (0, values), "out_proj": (1, values)}.get(module, (0, heads))
 
 
-def in_gguf_form(config: ModelConfig, slot: Slot, pieces: Iterator[Floats]) -> Iterator[Floats]:
-    if order := _order(config, slot.name):
-        values = np.concatenate(list(pieces)).take(order[1], order[0])
-        yield -np.exp(values) if slot.name.endswith("A_log") else values
-    else:
-        yield from pieces
+def in_gguf_form(config: ModelConfig, parameter: Parameter, pieces: Iterator[Floats]) -> Iterator[Floats]:
+    if order := _order(config, parameter.name):
+        pieces = iter([np.concatenate(list(pieces)).take(order[1], order[0])])
+    for values in pieces:
+        yield -np.exp(values) if parameter.name.endswith("A_log") else values
 
 
-def gguf_storage(slot: Slot, dtype: str, packed: str | None) -> Storage:
-    if not slot.is_matrix or slot.is_gate:
+def gguf_storage(parameter: Parameter, dtype: str, packed: str | None) -> Storage:
+    if not parameter.is_matrix or parameter.is_gate:
         return Storage("float32")
-    fits = packed and slot.spec.shape[-1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[packed]][0] == 0
+    fits = packed and parameter.spec.shape[-1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[packed]][0] == 0
     return Storage(packed if packed and fits else dtype)
 
 
@@ -64,24 +64,26 @@ def write_file(
     progress: Progress,
 ) -> None:
     stretch = np.array(config.rope_stretch, np.float32)
-    if stretch.size and config.architecture != "llama":
+    if stretch.size and not family_of(config).gguf_rope_factors:
         raise MtpError(f"RoPE scaling for {config.architecture} cannot be written as GGUF; use --format mlx")
     with creating(target) as path:
-        writer = gguf.GGUFWriter(path, ARCHITECTURE_NAMES[config.architecture])
+        writer = gguf.GGUFWriter(path, family_of(config).gguf_name)
         writer.add_name(target.stem)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         if synthetic:
             writer.add_bool(SYNTHETIC_KEY, True)
-        add_shape(writer, config, has_head=any(tensor.slot.of_head for tensor in tensors))
+        add_shape(writer, config, has_head=any(tensor.parameter.of_head for tensor in tensors))
         add_tokenizer(writer, tokenizer, config.vocabulary)
 
         in_weights, total, done = np.dtype(np.float32), 0, 0  # tells the writer that shapes do not count bytes
-        for slot, encoding in ((tensor.slot, tensor.storage.encoding) for tensor in tensors):
-            shape = slot.spec.shape[1:] if slot.name.endswith("shared_expert_gate") else slot.spec.shape
+        for parameter, encoding in ((tensor.parameter, tensor.storage.encoding) for tensor in tensors):
+            shape = parameter.spec.shape[1:] if parameter.name.endswith("shared_expert_gate") else parameter.spec.shape
             kind = gguf.GGMLQuantizationType[FLOAT_NAMES.get(encoding, encoding)]
             weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
             size = math.prod(shape) // weights * block_bytes
-            writer.add_tensor_info(tensor_name(config, slot.name, slot.of_head), shape, in_weights, size, kind)
+            writer.add_tensor_info(
+                tensor_name(config, parameter.name, parameter.of_head), shape, in_weights, size, kind
+            )
             total += size
         if stretch.size:
             writer.add_tensor_info("rope_freqs.weight", stretch.shape, in_weights, stretch.nbytes)
@@ -104,9 +106,10 @@ def write_file(
 
 
 def write_gguf(checkpoint: Checkpoint, target: Path, dtype: str, bits: int, progress: Progress) -> None:
-    """`bits` of 0 writes floats."""
+    """Writes a checkpoint as one file. `bits` of 0 writes floats."""
     if checkpoint.head and checkpoint.head.wiring != Wiring():
         raise MtpError(f"GGUF cannot describe a head that is wired {checkpoint.head.wiring}; use --format mlx")
     choose = partial(gguf_storage, dtype=dtype, packed=QUANTIZED_TYPES.get(bits))
-    tensors = reencoded(checkpoint, choose, partial(in_gguf_form, checkpoint.config))
+    joined = [group for group in family_of(checkpoint.config).joined(checkpoint.config) if not group.split_in_gguf]
+    tensors = reencoded(checkpoint, choose, joined, partial(in_gguf_form, checkpoint.config))
     write_file(target, checkpoint.config, checkpoint.tokenizer, tensors, checkpoint.synthetic, progress)

@@ -1,6 +1,7 @@
 """The keys that llama.cpp needs in a GGUF file: the model's shape and its tokenizer."""
 
 import json
+from typing import Any
 
 import gguf
 from gguf import TokenType
@@ -8,6 +9,7 @@ from gguf import TokenType
 from mtp_kernels.errors import MtpError
 
 from ..config import ModelConfig
+from ..families import family_of
 from ..read.gguf_tokenizer import PRE_TOKENIZERS
 from ..tokenizer import Tokenizer
 
@@ -15,32 +17,25 @@ _TELLTALE = "It's 12345 cafe\u0301s,\n\n  (हिन्दी) I'VE a1 "  # each
 
 
 def add_shape(writer: gguf.GGUFWriter, config: ModelConfig, has_head: bool) -> None:
-    sizes = {
+    keys: dict[str, Any] = {
         "block_count": len(config.recurrent) + has_head,
         "context_length": config.context,
         "embedding_length": config.width,
         "vocab_size": config.vocabulary,
-        "expert_feed_forward_length" if config.moe else "feed_forward_length": config.mlp_width,
         "attention.head_count": config.heads,
         "attention.head_count_kv": config.kv_heads,
         "attention.key_length": config.head_size,
         "attention.value_length": config.head_size,
         "rope.dimension_count": config.rotated,
+        **family_of(config).to_gguf(config),
     }
     if has_head:
-        sizes["nextn_predict_layers"] = 1
-    if moe := config.moe:
-        sizes |= {"expert_count": moe.experts, "expert_used_count": moe.top_k}
-        sizes["expert_shared_feed_forward_length"] = moe.shared_width
-    if gdn := config.gated_delta:
-        sizes |= {"ssm.conv_kernel": gdn.taps, "ssm.state_size": gdn.key_size, "ssm.inner_size": gdn.value_width}
-        sizes |= {"ssm.group_count": gdn.key_heads, "ssm.time_step_rank": gdn.value_heads}
-        sizes["full_attention_interval"] = (*config.recurrent, False).index(False) + 1
-        writer.add_array(f"{writer.arch}.attention.recurrent_layers", [*config.recurrent, *[False] * has_head])
-        pairs = config.rotated // 2  # for text, any three sections that cover the pairs act alike
-        writer.add_rope_dimension_sections([(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0])
-    for key, size in sizes.items():
-        writer.add_uint32(f"{writer.arch}.{key}", size)
+        keys["nextn_predict_layers"] = 1
+    if config.gated_delta:
+        keys["attention.recurrent_layers"] = [*config.recurrent, *[False] * has_head]
+    adders: dict[type, Any] = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+    for key, value in keys.items():
+        adders[type(value)](f"{writer.arch}.{key}", value)
     writer.add_rope_freq_base(config.rope_theta)
     writer.add_layer_norm_rms_eps(config.eps)
 

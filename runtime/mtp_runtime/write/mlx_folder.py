@@ -1,4 +1,4 @@
-"""Writes a model as mlx-lm reads it, with the head kept as `language_model.mtp.*`."""
+"""Writes a model as mlx-lm reads it, with the head kept where mlx-lm passes over it."""
 
 import shutil
 from collections.abc import Iterator, Mapping
@@ -10,34 +10,41 @@ from numpy.typing import NDArray
 
 from ..checkpoint import Checkpoint
 from ..config import ModelConfig
+from ..families import family_of
 from ..files import creating, read_json, write_json
 from ..read.safetensors_file import DTYPES, Entry
-from ..read.safetensors_layout import INDEX
+from ..read.safetensors_layout import INDEX, SIDECAR
 from ..schema import with_suffix
 from ..tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 from .safetensors_stream import write_safetensors
 from .siblings import Progress
-from .tensors import Planned, Slot, Storage, reencoded
+from .tensors import Parameter, Planned, Storage, reencoded
 
 FORMAT_VERSION = 1
 _SHARD_BYTES = 5 * 2**30
 _CODES = {dtype.name: code for code, dtype in DTYPES.items()}
 
 
-def mlx_storage(slot: Slot, dtype: str, bits: int, group: int) -> Storage:
-    """`bits` of 0 means floats. A matrix whose width is no multiple of `group` stays float too."""
-    if not bits or not slot.is_matrix or slot.name == "fc" or slot.spec.shape[-1] % group:
-        return Storage("float32" if slot.name.endswith("A_log") else dtype)
-    return Storage(f"affine{8 if slot.is_gate else bits}", group, dtype)
+def mlx_storage(parameter: Parameter, dtype: str, bits: int, group: int) -> Storage:
+    """How to store a tensor. `bits` of 0 means floats, as does a width that is no multiple of `group`."""
+    if not bits or not parameter.is_matrix or parameter.name == "fc" or parameter.spec.shape[-1] % group:
+        return Storage("float32" if parameter.name.endswith("A_log") else dtype)
+    return Storage(f"affine{8 if parameter.is_gate else bits}", group, dtype)
 
 
-def _module(config: ModelConfig, slot: Slot) -> str:
-    inside = "mtp." if slot.of_head else "" if slot.name == "lm_head" else "model."
-    return "language_model." * config.hybrid + inside + slot.name
+def _module(config: ModelConfig, parameter: Parameter) -> str:
+    inside = "mtp." if parameter.of_head else "" if parameter.name == "lm_head" else "model."
+    family = family_of(config)
+    return "language_model." * family.nested + inside + family.mlx_name(parameter.name)
+
+
+def _in_sidecar(config: ModelConfig, tensor: Planned) -> bool:
+    """Whether a tensor needs a file apart. mlx-lm drops a head's tensors only from a nested model."""
+    return tensor.parameter.of_head and not family_of(config).nested
 
 
 def _entries(config: ModelConfig, tensor: Planned) -> dict[str, Entry]:
-    module, storage, spec = _module(config, tensor.slot), tensor.storage, tensor.slot.spec
+    module, storage, spec = _module(config, tensor.parameter), tensor.storage, tensor.parameter.spec
     if not storage.group:
         return {with_suffix(module): Entry(_CODES[storage.encoding], spec.shape + (1,) * (spec.kind == "conv"), 0)}
     *rows, columns = spec.shape
@@ -54,13 +61,18 @@ def mlx_settings(
     settings |= {"model_type": config.architecture, "tie_word_embeddings": config.tied}
     if settings.get("text_config"):
         settings["text_config"] = settings["text_config"] | {"tie_word_embeddings": config.tied}
-    if not config.hybrid:  # mlx-lm would ignore these models' `rope_parameters`, and use its defaults
+    if not (family := family_of(config)).nested:  # mlx-lm knows neither their `rope_parameters` nor their defaults
+        settings |= family.to_config(config) | {"head_dim": config.head_size, "attention_bias": "o" in config.biased}
+        settings |= {"partial_rotary_factor": config.rotated / config.head_size} if config.gated_delta else {}
         settings["rope_theta"] = config.rope_theta
         settings["rope_scaling"] = (
             (settings.get("rope_scaling") or settings.get("rope_parameters")) if config.rope_stretch else None
         )
     schemes = {
-        _module(config, tensor.slot): {"group_size": tensor.storage.group, "bits": int(tensor.storage.encoding[-1])}
+        _module(config, tensor.parameter): {
+            "group_size": tensor.storage.group,
+            "bits": int(tensor.storage.encoding[-1]),
+        }
         for tensor in tensors
         if tensor.storage.group
     }
@@ -68,19 +80,26 @@ def mlx_settings(
         usual = min(schemes.values(), key=lambda scheme: scheme["bits"])
         overrides = {module: scheme for module, scheme in schemes.items() if scheme != usual}
         settings["quantization"] = settings["quantization_config"] = {**usual, "mode": "affine", **overrides}
-    return settings | {"mtp_bench": {"format_version": FORMAT_VERSION, "head_norms": "shifted", "synthetic": synthetic}}
+    ours = {"format_version": FORMAT_VERSION, "head_norms": "shifted", "synthetic": synthetic}
+    ours |= {"head_file": SIDECAR} if any(_in_sidecar(config, tensor) for tensor in tensors) else {}
+    return settings | {"mtp_bench": ours}
 
 
 def write_weights(folder: Path, config: ModelConfig, tensors: list[Planned], progress: Progress) -> None:
     shards: list[list[Planned]] = [[]]
+    beside: list[Planned] = []
     filled = total = done = 0
     for tensor in tensors:
         size = sum(entry.nbytes for entry in _entries(config, tensor).values())
+        total += size
+        if _in_sidecar(config, tensor):
+            beside.append(tensor)
+            continue
         if filled and filled + size > _SHARD_BYTES:
             shards.append([])
             filled = 0
         shards[-1].append(tensor)
-        filled, total = filled + size, total + size
+        filled += size
 
     def arrays(shard: list[Planned]) -> Iterator[NDArray[Any]]:
         nonlocal done
@@ -94,18 +113,24 @@ def write_weights(folder: Path, config: ModelConfig, tensors: list[Planned], pro
                 yield piece.data
             yield from (array for array in scales + biases if array is not None)
 
+    def write(file: str, shard: list[Planned]) -> dict[str, str]:
+        entries = {name: entry for tensor in shard for name, entry in _entries(config, tensor).items()}
+        write_safetensors(folder / file, entries, {"format": "mlx"}, arrays(shard))
+        return dict.fromkeys(entries, file)
+
     folder.mkdir()
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        entries = {name: entry for tensor in shard for name, entry in _entries(config, tensor).items()}
-        write_safetensors(folder / file, entries, {"format": "mlx"}, arrays(shard))
-        places |= dict.fromkeys(entries, file)
+        places |= write(file, shard)
+    if beside:
+        write(SIDECAR, beside)
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 
 def write_mlx(checkpoint: Checkpoint, target: Path, dtype: str, bits: int, group: int, progress: Progress) -> None:
-    tensors = reencoded(checkpoint, partial(mlx_storage, dtype=dtype, bits=bits, group=group))
+    joined = family_of(checkpoint.config).joined(checkpoint.config)
+    tensors = reencoded(checkpoint, partial(mlx_storage, dtype=dtype, bits=bits, group=group), joined)
     settings = mlx_settings(
         read_json(checkpoint.path / "config.json"), checkpoint.config, tensors, checkpoint.synthetic
     )

@@ -16,7 +16,7 @@ from ..read.safetensors_file import Entry
 def write_safetensors(
     path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str] | None, pieces: Iterable[NDArray[Any]]
 ) -> str:
-    """`pieces` are the tensors' data, in the order of `entries`. Returns the file's SHA-256."""
+    """Writes `pieces`, the tensors' data in the order of `entries`. Returns the file's SHA-256."""
     header: dict[str, Any] = {} if metadata is None else {"__metadata__": metadata}
     end = 0
     for name, entry in entries.items():

@@ -11,12 +11,15 @@ from mtp_kernels.weights import FLOAT_TYPES, Floats, Weight, matrices, round_to
 
 from ..checkpoint import Checkpoint
 from ..config import ModelConfig
+from ..families.base import Joined, find_joined
 from ..schema import Spec, head_schema, trunk_schema
 from .affine import quantize_affine
 from .siblings import overflow_error
 
 
-class Slot(NamedTuple):
+class Parameter(NamedTuple):
+    """One tensor that a config calls for."""
+
     name: str
     of_head: bool
     spec: Spec
@@ -27,7 +30,7 @@ class Slot(NamedTuple):
 
     @property
     def is_gate(self) -> bool:
-        """Routers are tiny and sensitive, so quantizers spare them."""
+        """Whether it is a router. Those are tiny and sensitive, so quantizers spare them."""
         return self.name.endswith(("mlp.gate", "shared_expert_gate"))
 
 
@@ -48,21 +51,21 @@ class Storage(NamedTuple):
 
 @dataclass(frozen=True)
 class Planned:
-    slot: Slot
+    parameter: Parameter
     storage: Storage
     pieces: Iterable[Weight]  # consecutive runs of rows, made as they are written
 
 
-def slots(config: ModelConfig, has_head: bool) -> list[Slot]:
+def parameters(config: ModelConfig, has_head: bool) -> list[Parameter]:
     schemas = {False: trunk_schema(config), True: head_schema(config) if has_head else {}}
-    return [Slot(name, of_head, spec) for of_head, schema in schemas.items() for name, spec in schema.items()]
+    return [Parameter(name, of_head, spec) for of_head, schema in schemas.items() for name, spec in schema.items()]
 
 
-def _values(checkpoint: Checkpoint, slot: Slot, storage: Storage) -> Iterator[Floats]:
-    tensors = checkpoint.head.tensors if slot.of_head and checkpoint.head else checkpoint.tensors
-    name = "mtp." * slot.of_head + slot.name
+def _values(checkpoint: Checkpoint, parameter: Parameter, storage: Storage) -> Iterator[Floats]:
+    tensors = checkpoint.head.tensors if parameter.of_head and checkpoint.head else checkpoint.tensors
+    name = "mtp." * parameter.of_head + parameter.name
     dtype = storage.encoding if storage.encoding in FLOAT_TYPES else storage.scale_type or "float16"
-    for matrix in matrices(tensors[slot.name]):
+    for matrix in matrices(tensors[parameter.name]):
         for rows in matrix.row_slices():
             values = matrix[rows].decode()
             size = np.abs(values).max()
@@ -73,14 +76,28 @@ def _values(checkpoint: Checkpoint, slot: Slot, storage: Storage) -> Iterator[Fl
             yield values
 
 
+def _joined_values(checkpoint: Checkpoint, whole: Parameter, group: Joined, storage: Storage) -> Iterator[Floats]:
+    values = np.empty(whole.spec.shape, np.float32)
+    for part, rows in group.rows.items():
+        parameter = whole._replace(name=whole.name.removesuffix(group.name) + part)
+        values[rows] = np.concatenate(list(_values(checkpoint, parameter, storage)))
+    yield values
+
+
 def reencoded(
     checkpoint: Checkpoint,
-    choose: Callable[[Slot], Storage],
-    arrange: Callable[[Slot, Iterator[Floats]], Iterator[Floats]] = lambda slot, values: values,
+    choose: Callable[[Parameter], Storage],
+    joined: list[Joined],
+    arrange: Callable[[Parameter, Iterator[Floats]], Iterator[Floats]] = lambda parameter, values: values,
 ) -> list[Planned]:
-    """A checkpoint's tensors, each in the storage that is chosen for it."""
-    chosen = ((slot, choose(slot)) for slot in slots(checkpoint.config, checkpoint.head is not None))
-    return [
-        Planned(slot, storage, map(storage.encode, arrange(slot, _values(checkpoint, slot, storage))))
-        for slot, storage in chosen
-    ]
+    """A checkpoint's tensors, each in the storage that is chosen for it. Those in `joined` become one."""
+    planned = {}
+    for parameter in parameters(checkpoint.config, checkpoint.head is not None):
+        if found := find_joined(joined, parameter.name):
+            name, group, _ = found
+            parameter = Parameter(name, parameter.of_head, Spec("matrix", (group.height, parameter.spec.shape[-1])))
+            values = _joined_values(checkpoint, parameter, group, storage := choose(parameter))
+        else:
+            values = _values(checkpoint, parameter, storage := choose(parameter))
+        planned[parameter] = Planned(parameter, storage, map(storage.encode, arrange(parameter, values)))
+    return list(planned.values())

@@ -1,0 +1,1 @@
+"""From trials to figures: statistics, the cost model, replay, divergence and quality."""

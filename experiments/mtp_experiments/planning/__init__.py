@@ -1,0 +1,1 @@
+"""From a config to the arms, prompts and units of a sweep."""

@@ -1,0 +1,139 @@
+"""A sweep's config: the forms that each of its settings may take in YAML, and their JSON Schema."""
+
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, WithJsonSchema, create_model
+
+from mtp import MtpError
+from mtp.settings import MODEL, Setting
+
+from ..axes import AXES, CATEGORIES, STUDY
+
+FORMAT_VERSION = 1
+MAX_ARMS, MAX_TRIALS = 1_000, 1_000_000
+_THOUSANDS = re.compile(r"[1-9](,\d{3})+|(16,384|32,768|65,536|131,072|262,144)|\d{1,3}(,0\d\d)+")
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number, not true or false")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    values = value if isinstance(value, list | tuple | range) else [value]
+    if not 1 <= len(values) <= MAX_ARMS:
+        raise ValueError(f"give from 1 to {MAX_ARMS:,} values")
+    return values
+
+
+def _split(value: Any) -> Any:
+    """As `_listed`, but `2, 3` is two values."""
+    if any(isinstance(v, str) and _THOUSANDS.fullmatch(v.strip()) for v in _listed(value)):
+        raise ValueError("that could be one number or several; leave out the comma, or put a space after it")
+    words = [v.strip("[] ").replace(",", " ").split() if isinstance(v, str) else [v] for v in _listed(value)]
+    return _listed([word for some in words for word in some])
+
+
+def _sizes(value: Any) -> Any:
+    """As `_split`, but `2 GB` is one value."""
+    return _split(
+        [re.sub(r"(?i)(?<=\d) +(?=[kmgt]i?b?\b)", "", v) if isinstance(v, str) else v for v in _listed(value)]
+    )
+
+
+def _cache(value: Any) -> Any:
+    return (
+        None
+        if value is False or (isinstance(value, str) and value.lower() in ("none", "null", "off"))
+        else _not_a_switch(value)
+    )
+
+
+Text = Annotated[str, Field(min_length=1)]
+
+
+def _number_or_word(setting: Setting) -> Any:
+    def parsed(value: Any) -> Any:
+        if isinstance(value, list | tuple | dict | set):  # which aliases can make too large to print
+            raise ValueError("it must be a value, or a plain list of values")
+        try:
+            return setting.parsed(str(_not_a_switch(value)).removesuffix(".0"))
+        except MtpError:
+            raise ValueError(f"it must be {setting.allowed}") from None
+
+    number = {"type": "integer", "minimum": setting.least, "maximum": setting.most}
+    schema = WithJsonSchema({"anyOf": [number, *({"const": word} for word in setting.words)]})
+    return Annotated[int | str, BeforeValidator(parsed), schema]
+
+
+def _value(setting: Setting) -> Any:
+    """The type of one of its values."""
+    if setting.words:
+        return _number_or_word(setting)
+    kind: Any = Text if setting.kind is str else setting.kind
+    if setting.kind in (int, float):
+        bounds = Field() if setting.least is None else Field(ge=setting.least, le=setting.most or 2**31)
+        kind = Annotated[kind, bounds, BeforeValidator(_not_a_switch)]
+    return kind | None if setting.nullable else kind
+
+
+def _values(kind: Any, listed: Any = _listed) -> Any:
+    return Annotated[tuple[kind, ...], BeforeValidator(listed)]
+
+
+def _axis(setting: Setting) -> tuple[Any, Any]:
+    kind = _values(_value(setting), _listed if setting.metavar else _split)
+    if setting.name == "expert_cache":
+        kind = _values(Annotated[int | Text | None, BeforeValidator(_cache)], _sizes)
+    if setting.words:  # its default depends on the model, so it is left out whole or not at all
+        return kind | None, Field(None, description=setting.help)
+    return kind, Field((setting.default,), description=setting.help)
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class Siblings(_Strict):
+    bfloat16: Text
+    float16: Text | None = None
+
+
+_fields: dict[str, Any] = {
+    "format_version": (Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)], 1),
+    "model": (_values(Text) | None, Field(None, description=f"{MODEL.help} Default: {MODEL.default}.")),
+    "siblings": (
+        _values(Siblings) | None,
+        Field(None, description="A BF16 model and its FP16 cast, in place of `model`."),
+    ),
+    **{name: _axis(setting) for name, setting in AXES.items()},
+    "categories": (_values(Text) | None, Field(None, description=f"{CATEGORIES.help} This is not an axis.")),
+    **{name: (_value(setting), Field(setting.default, description=setting.help)) for name, setting in STUDY.items()},
+}
+if TYPE_CHECKING:
+    _Settings = Any
+else:
+    _Settings = create_model("Settings", __base__=_Strict, **_fields)
+
+
+class SweepConfig(_Settings):  # type: ignore[misc]
+    """A sweep for mtp-bench. A setting that takes a list is an axis."""
+
+    def as_written(self) -> dict[str, Any]:
+        """Its settings, with no list around a single value."""
+        values = self.model_dump(mode="json")
+        return {key: v[0] if isinstance(v, list) and len(v) == 1 else v for key, v in values.items()}
+
+
+def json_schema() -> dict[str, Any]:
+    """The config's schema, for editors. It has the plain forms: no numbers in quotes, and keys in lower case."""
+    schema = TypeAdapter(SweepConfig).json_schema()
+    for name, described in schema["properties"].items():
+        forms = described.get("anyOf") or [{k: v for k, v in described.items() if k not in ("default", "title")}]
+        if lists := [form for form in forms if form.get("type") == "array"]:
+            many = {"type": "array", "items": lists[0]["items"], "minItems": 1, "maxItems": MAX_ARMS}
+            forms = [lists[0]["items"], many, {"type": "null"}]
+            schema["properties"][name] = {"description": described["description"], "anyOf": forms}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -1,0 +1,1 @@
+"""Runs a plan: trials here, in child processes or on a cluster."""

@@ -1,0 +1,107 @@
+"""Runs every arm on every prompt, or whatever of that an earlier attempt left."""
+
+import contextlib
+import shutil
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mtp import MtpError, MtpWarning
+
+from ..planning.plan import Plan, Unit
+from ..storage import results
+from ..storage.columns import KEY
+from .cluster import Cluster
+from .local import STOPPED, LocalRunner, Row
+
+Runner = Callable[[Iterable[Unit], Callable[[Row], None]], None]
+
+
+@dataclass
+class Sweep:
+    plan: Plan
+    say: Callable[[str], None] = lambda text: None
+    progress: Callable[[int, int], None] = lambda done, total: None
+
+    def __post_init__(self) -> None:
+        self.out: Path | None = None  # known once it runs
+        self.config = self.plan.config
+        self._said: set[str] = set()
+
+    @contextlib.contextmanager
+    def _runner(self, scratch: Path) -> Iterator[tuple[Runner, float]]:
+        """What runs units, and the memory that it has for weights."""
+        config = self.config
+        if config.scheduler:
+            with contextlib.closing(Cluster(config.scheduler, config.fresh_process, self.say)) as cluster:
+                yield cluster.run, cluster.memory_for_weights()
+            return
+        shutil.rmtree(scratch, ignore_errors=True)  # a killed run's
+        local = LocalRunner(scratch, "per arm" if config.fresh_process else "none", self.plan.plugins, self.say)
+
+        def run(units: Iterable[Unit], emit: Callable[[Row], None]) -> None:
+            for unit in units:
+                local.run(unit, emit)
+
+        with contextlib.closing(local):
+            yield run, local.budget
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            warnings.warn(text, MtpWarning, stacklevel=2)
+
+    def _run_missing(self, folder: results.Folder) -> None:
+        done: dict[Any, str] = {}
+        if folder.has_trials:
+            before = results.load_trials(folder.path, without=("round_drafts", "prompt_ids"))
+            before = before[before.status == "ok"]
+            done = dict(zip(before[KEY].itertuples(index=False, name=None), before.text, strict=True))
+            self.say(f"{folder.path} already has {len(done)} of {self.plan.trials} trials")
+        count, total = len(done), self.plan.trials
+        if count == total:
+            return
+        self.plan.check_siblings(self.say)
+        folder.begin(self.plan.resolved)
+        sitting = datetime.now(UTC).isoformat(timespec="milliseconds")
+
+        def emit(row: Row) -> None:
+            nonlocal count
+            folder.append(row | {"sitting": sitting})
+            for text in row.get("warnings", ()):
+                self._warn_once(text)
+            if row["status"] == "failed":
+                self._warn_once(f"{row['arm']} failed: {row['reason']}")
+            if row.get("reason") != STOPPED:
+                self.progress(count := count + 1, total)
+
+        with self._runner(folder.path / results.SCRATCH) as (run, memory):
+            turns = self.plan.turns_in_memory(memory)
+            if len(turns) > 1:
+                self.say("the models do not fit in memory together, so they run one after another")
+            for resident in turns:
+                run(self.plan.units(resident, done), emit)
+
+    def run(self, finish: Callable[[Path, pd.DataFrame], None]) -> pd.DataFrame:
+        """Runs it, and lets `finish` add files to its folder. A trial that fails is kept with its reason."""
+        with results.claimed_folder(self.config.out, self.plan.identity) as folder:
+            self.out = folder.path
+            try:
+                self._run_missing(folder)
+            except BaseException:
+                with contextlib.suppress(MtpError, OSError):  # the journal holds the same trials
+                    folder.fold(finished=False) if folder.has_trials else folder.discard()
+                raise
+            folder.fold(finished=False)
+            trials = results.read_trials(folder.path)
+            if (trials.status == "failed").all():
+                folder.discard()
+                raise MtpError(f"every trial failed: {trials.reason.iloc[0]}")
+            finish(folder.path, trials)
+            folder.fold(finished=True)
+        return trials

@@ -1,0 +1,1 @@
+"""A run's files, and how those of older releases are read."""

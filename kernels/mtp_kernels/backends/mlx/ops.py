@@ -1,0 +1,152 @@
+"""The operations' contract on MLX."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ...ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops
+from ...weights import Floats, Stack
+from . import mixers
+from .weights import device_matrix
+
+_SORT_FROM = 64  # (row, expert) pairs; from here on, gathering in expert order repays the sort
+
+
+class MlxOps(Ops):
+    name = "mlx"
+    lazy = True
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        on_gpu = mx.default_device() == mx.gpu
+        self.simd = ("metal" if mx.metal.is_available() else "mlx-gpu") if on_gpu else "mlx-cpu"
+
+    @property
+    def working_set(self) -> int | None:
+        return mx.device_info().get("max_recommended_working_set_size") or None
+
+    def take_peak_bytes(self) -> int:
+        peak = max(mx.get_peak_memory(), mx.get_active_memory())
+        mx.reset_peak_memory()
+        return int(peak)
+
+    def matrix(self, weight: Stack) -> Handle:
+        return device_matrix(weight, self.dtype)
+
+    def gamma(self, values: Floats) -> Handle:
+        return mixers.device_gamma(values, self.dtype)
+
+    def activations(self, values: Floats) -> Array:
+        x = mx.array(values).astype(getattr(mx, self.dtype))
+        mx.eval(x)
+        return x
+
+    def gated_delta_layer(self, spec: GatedDeltaSpec) -> Handle:
+        return mixers.GatedDeltaLayer(spec, self.dtype)
+
+    def attention_layer(self, spec: AttentionSpec) -> Handle:
+        return mixers.AttentionLayer(spec, self.dtype)
+
+    def gated_delta_state(self, layer: Handle) -> mixers.GatedDeltaState:
+        return mixers.GatedDeltaState(layer)
+
+    def kv_cache(self, layer: Handle) -> mixers.KvCache:
+        return mixers.KvCache(layer)
+
+    def tokens(self, ids: Sequence[int]) -> Array:
+        return mx.array(list(ids), mx.int32)
+
+    def join(self, arrays: Sequence[Array], axis: int = 0) -> Array:
+        return mx.concatenate(list(arrays), axis)
+
+    def read_floats(self, x: Array) -> Floats:
+        return np.array(x.astype(mx.float32))
+
+    def read_state(self, state: Any) -> tuple[Floats, Floats]:
+        if isinstance(state, mixers.GatedDeltaState):
+            return self.read_floats(state.memory[0].swapaxes(1, 2)), self.read_floats(state.window)
+        keys, values = (s.codec.rotate(s.read(state.length), back=True)[0] for s in (state.keys, state.values))
+        return self.read_floats(keys), self.read_floats(values)
+
+    def start(self, *arrays: Array) -> None:
+        mx.async_eval(*arrays)
+
+    def finish(self, arrays: Sequence[Array], states: Sequence[Any] = ()) -> None:
+        mx.eval(list(arrays), [state.arrays() for state in states])
+
+    def settle(self, states: Sequence[Any]) -> None:
+        self.finish((), states)
+        mx.clear_cache()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Wires the weights into memory, without which macOS pages a large model in and out."""
+        limit = self.working_set
+        previous = None if limit is None else mx.set_wired_limit(limit)
+        try:
+            yield
+        finally:
+            mx.synchronize()  # queued work must not run into the next timed trial, or under a changed limit
+            if previous is not None:
+                mx.set_wired_limit(previous)
+
+    def embed(self, weight: Handle, tokens: Array) -> Array:
+        return weight.rows(tokens)
+
+    def add(self, x: Array, y: Array) -> Array:
+        return x + y
+
+    def rms_norm(self, x: Array, gamma: Handle, eps: float) -> Array:
+        return mixers.rms_norm(x, gamma, eps)
+
+    def linear(self, x: Array, weight: Handle) -> Array:
+        return weight.times(x)
+
+    logits = linear
+
+    def argmax(self, x: Array, weight: Handle) -> Array:
+        logits = self.logits(x, weight)
+        return mx.where(mx.isfinite(logits).all(-1), logits.argmax(-1).astype(mx.int32), -1)
+
+    def mlp(self, x: Array, weights: Mlp) -> Array:
+        return weights.down.times(mixers.silu_gate(weights.gate.times(x), weights.up.times(x)))
+
+    def _choose(self, x: Array, weights: Moe) -> tuple[Array, Array]:
+        logits = weights.router.times(x)
+        chosen = mx.argpartition(-logits, weights.top_k - 1, axis=-1)[:, : weights.top_k]
+        if not weights.normalized:
+            return chosen, mx.take_along_axis(mx.softmax(logits, axis=-1, precise=True), chosen, axis=-1)
+        return chosen, mx.softmax(mx.take_along_axis(logits, chosen, axis=-1), axis=-1, precise=True)
+
+    def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
+        chosen, shares = self._choose(x, weights)
+        return np.array(chosen).astype(np.int32), shares
+
+    def mix_experts(self, x: Array, weights: Moe, shared: Array | None, shares: Array, results: Array) -> Array:
+        routed = (results.reshape(*shares.shape, -1) * shares[..., None]).sum(1)
+        if shared is None or weights.shared_gate is None:
+            return routed
+        return routed + mixers.sigmoid_gate(weights.shared_gate.times(x), shared)
+
+    def moe(self, x: Array, weights: Moe) -> Array:
+        assert weights.experts
+        k, (chosen, shares) = weights.top_k, self._choose(x, weights)
+        is_sorted = chosen.size >= _SORT_FROM
+        inputs, experts = x[:, None, None], chosen
+        if is_sorted:
+            order = mx.argsort(chosen.flatten())
+            inputs, experts = x[order // k][:, None], chosen.flatten()[order]
+        gate, up = (stack.gather_times(inputs, experts, is_sorted) for stack in weights.experts[:2])
+        results = weights.experts.down.gather_times(mixers.silu_gate(gate, up), experts, is_sorted)
+        if is_sorted:
+            results = results[mx.argsort(order)]
+        return self.mix_experts(x, weights, weights.shared and self.mlp(x, weights.shared), shares, results)
+
+    def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
+        return state.forward(qkv, z, a, b, speculative)
+
+    def attention(self, cache: Any, *, q: Array, k: Array, v: Array) -> Array:
+        return cache.forward(q, k, v)

@@ -1,0 +1,189 @@
+"""Every operation in plain NumPy, one row at a time.
+
+In float32 it is the reference for the other back ends. It is also `cpu`'s slow path, when the
+extension could not be compiled; working by rows keeps that path batch-invariant too.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..kv_types import as_stored
+from ..ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops
+from ..weights import Floats, Stack, Weight, matrices, round_to
+
+_DECODED_BYTES = 2**30  # weights are kept decoded up to this total, and decoded at each use beyond it
+
+
+def _sigmoid(x: Any) -> Any:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _softmax(x: Any) -> Any:
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def _rms(x: Any, eps: float) -> Any:
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
+
+
+@dataclass
+class _GatedDeltaState:
+    spec: GatedDeltaSpec
+    history: list[tuple[Floats, Floats]]  # (S, conv window) after 0, 1, 2... uncommitted rows
+
+    def commit(self, rows: int) -> None:
+        self.history = [self.history[rows]]
+
+    def copy(self) -> "_GatedDeltaState":
+        return _GatedDeltaState(self.spec, list(self.history))
+
+    def allocations(self) -> dict[int, int]:
+        return {id(array): array.nbytes for pair in self.history for array in pair}
+
+
+@dataclass
+class _KvCache:
+    spec: AttentionSpec
+    keys: list[Floats] = field(default_factory=list)
+    values: list[Floats] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.keys)
+
+    def truncate(self, length: int) -> None:
+        del self.keys[length:], self.values[length:]
+
+    def copy(self) -> "_KvCache":
+        return _KvCache(self.spec, list(self.keys), list(self.values))
+
+    def allocations(self) -> dict[int, int]:
+        return {id(array): array.nbytes for array in self.keys + self.values}
+
+
+class ReferenceOps(Ops):
+    name = "cpu"
+    simd = "numpy"
+
+    def __init__(self, dtype: str = "float32") -> None:
+        self.dtype = dtype
+        self._decoded_bytes = 0
+
+    def _round(self, x: Any) -> Floats:
+        return round_to(np.asarray(x), self.dtype)
+
+    def running(self) -> Any:
+        return np.errstate(all="ignore")  # the loop reports non-finite logits itself
+
+    def matrix(self, weight: Stack) -> list[Weight]:
+        stack = matrices(weight)
+        self._decoded_bytes += sum(4 * part.shape[0] * part.columns for part in stack)
+        return [Weight.of(part.decode()) for part in stack] if self._decoded_bytes <= _DECODED_BYTES else stack
+
+    def gated_delta_state(self, layer: GatedDeltaSpec) -> _GatedDeltaState:
+        state = np.zeros((layer.value_heads, layer.key_size, layer.value_size), np.float32)
+        return _GatedDeltaState(layer, [(state, np.zeros_like(layer.conv.T[1:]))])
+
+    def kv_cache(self, layer: AttentionSpec) -> _KvCache:
+        return _KvCache(layer)
+
+    def read_state(self, state: Any) -> tuple[Floats, Floats]:
+        if isinstance(state, _GatedDeltaState):
+            return state.history[0]
+        return np.stack(state.keys, 1), np.stack(state.values, 1)
+
+    def embed(self, weight: Handle, tokens: Array) -> Array:
+        return self._round(weight[0][tokens].decode())
+
+    def add(self, x: Array, y: Array) -> Array:
+        return self._round(x + y)
+
+    def scale(self, x: Array, factor: float) -> Array:
+        return self._round(x * np.float32(factor))
+
+    def rms_norm(self, x: Array, gamma: Handle, eps: float) -> Array:
+        return self._round(_rms(x, eps) * gamma)
+
+    def logits(self, x: Array, weight: Handle) -> Array:
+        panels = (weight[0][rows] for rows in weight[0].row_slices())
+        decoded = (panel.data if panel.encoding == "float32" else panel.decode() for panel in panels)
+        return np.concatenate([[panel @ row for row in x] for panel in decoded], axis=1)
+
+    def linear(self, x: Array, weight: Handle) -> Array:
+        return self._round(self.logits(x, weight))
+
+    def argmax(self, x: Array, weight: Handle) -> Array:
+        logits = self.logits(x, weight)
+        return np.where(np.isfinite(logits).all(-1), logits.argmax(-1), -1).astype(np.int32)
+
+    def mlp(self, x: Array, weights: Mlp) -> Array:
+        gate, up = self.linear(x, weights.gate), self.linear(x, weights.up)
+        return self.linear(self._round(gate * _sigmoid(gate) * up), weights.down)
+
+    def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
+        logits = self.logits(x, weights.router)
+        chosen = np.argsort(-logits, axis=-1, kind="stable")[:, : weights.top_k].astype(np.int32)
+        if not weights.normalized:
+            return chosen, np.take_along_axis(_softmax(logits), chosen, -1)
+        return chosen, _softmax(np.take_along_axis(logits, chosen, -1))
+
+    def mix_experts(self, x: Array, weights: Moe, shared: Array | None, shares: Array, results: Array) -> Array:
+        routed = (results.reshape(*shares.shape, -1) * shares[..., None]).sum(1)
+        return self._round(
+            routed if shared is None else routed + _sigmoid(self.linear(x, weights.shared_gate)) * shared
+        )
+
+    def moe(self, x: Array, weights: Moe) -> Array:
+        assert weights.experts
+        chosen, shares = self.route(x, weights)
+        results = np.empty((*chosen.shape, x.shape[1]), np.float32)
+        for expert in np.unique(chosen):
+            rows, ranks = np.nonzero(chosen == expert)
+            results[rows, ranks] = self.mlp(x[rows], Mlp(*([stack[expert]] for stack in weights.experts)))
+        return self.mix_experts(x, weights, weights.shared and self.mlp(x, weights.shared), shares, results)
+
+    def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
+        spec: GatedDeltaSpec = state.spec
+        key_width = spec.key_heads * spec.key_size
+        outputs = []
+        for row in range(len(qkv)):
+            memory, window = state.history[-1]
+            window = np.concatenate([window, qkv[row : row + 1]])
+            mixed = (window * spec.conv.T).sum(0)
+            q, k, v = np.split(self._round(mixed * _sigmoid(mixed)), [key_width, 2 * key_width])
+            q, k = (t.reshape(spec.key_heads, -1)[spec.key_head_of] for t in (q, k))
+            q, k = (t / np.sqrt((t * t).sum(-1, keepdims=True) + 1e-6) for t in (q, k))
+            memory = memory * np.exp(spec.decay_rate * np.logaddexp(0, a[row] + spec.dt_bias))[:, None, None]
+            error = v.reshape(spec.value_heads, -1) - (k[:, None] @ memory)[:, 0]
+            memory = memory + k[:, :, None] * (_sigmoid(b[row])[:, None] * error)[:, None]
+            read = (q[:, None] @ memory)[:, 0] * spec.key_size**-0.5
+            outputs.append((_rms(read, spec.eps) * spec.norm).ravel() * z[row] * _sigmoid(z[row]))
+            state.history = [*(state.history if speculative else []), (memory, window[1:])]
+        return self._round(outputs)
+
+    def _place(self, spec: AttentionSpec, heads: Floats, gamma: Floats | None, position: int) -> Floats:
+        heads = heads.copy() if gamma is None else self.rms_norm(heads, gamma, spec.eps)
+        pair = np.arange(len(spec.frequencies))
+        left, right = (2 * pair, 2 * pair + 1) if spec.interleaved else (pair, pair + len(pair))
+        turned = (heads[:, left] + 1j * heads[:, right]) * np.exp(1j * (position * spec.frequencies))
+        heads[:, left], heads[:, right] = turned.real, turned.imag
+        return self._round(heads)
+
+    def attention(self, cache: Any, *, q: Array, k: Array, v: Array) -> Array:
+        spec: AttentionSpec = cache.spec
+        key_type, value_type = spec.stored or (self.dtype, self.dtype)
+        for key, value in zip(k, v, strict=True):
+            placed = self._place(spec, key.reshape(-1, spec.size), spec.key_norm, cache.length)
+            cache.keys.append(as_stored(placed, key_type))
+            cache.values.append(as_stored(value.reshape(-1, spec.size), value_type))
+        keys, values = self.read_state(cache)
+        outputs = []
+        for position, row in enumerate(q.reshape(len(q), spec.heads, -1), cache.length - len(q)):
+            query = self._place(spec, row[:, : spec.size], spec.query_norm, position)
+            scores = query.reshape(spec.kv_heads, -1, spec.size) @ keys[:, : position + 1].mT * spec.score_scale
+            mixed = (_softmax(scores) @ values[:, : position + 1]).reshape(spec.heads, -1)
+            outputs.append((mixed * _sigmoid(row[:, spec.size :]) if spec.gated else mixed).ravel())
+        return self._round(outputs)

@@ -1,0 +1,164 @@
+"""The commands that decode: `mtp generate`, `mtp chat` and `mtp serve`."""
+
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from mtp_kernels.errors import MtpError
+
+from .. import terminal
+from ..settings import BATCH_SIZE, DECODING, LOADING, MODEL, Setting, only
+from ..terminal import note, print_json, print_table, printable
+from .flags import Json, Profile, whole_numbers, with_flags
+
+if TYPE_CHECKING:
+    from ..engine.generation import Generation
+    from ..engine.request import Options
+    from ..engine.result import Result
+    from ..model import Model
+
+PrefixCache = Annotated[int, Option(min=0, max=10**9, help="Memory for the states of earlier turns; 0 keeps none.")]
+_PREFIX_CACHE_MB = 2000
+
+
+def _settings(*left_out: str, **defaults: Any) -> list[Setting]:
+    """Those that a command has flags for, some with defaults of its own."""
+    table = {"model": MODEL} | DECODING | LOADING
+    table |= {name: replace(table[name], default=default) for name, default in defaults.items()}
+    return [setting for name, setting in table.items() if name not in ("tools", *left_out)]
+
+
+def _load(flags: dict[str, Any]) -> tuple["Model", "Options"]:
+    """The model, and the options to generate with. What needs no model is checked first."""
+    from ..model import load, load_draft_model
+    from ..speculation.registry import ROLES, known_name
+
+    options: Any = only(DECODING, flags) | {role: known_name(role, flags[role]) for role in ROLES if flags[role]}
+    model = load(flags["model"], **only(LOADING, flags))
+    options["draft_model"] = load_draft_model(flags["draft_model"], model) if flags["draft_model"] else None
+    return model, options
+
+
+def _summary(result: "Result", flags: dict[str, Any]) -> str:
+    speed = f" at {result.decode_tok_s:.1f} tok/s" if result.decode_tok_s else ""
+    drafts = f", {result.accepted} of {result.drafted} accepted" if result.drafted else ""
+    most = f"{'up to ' * (result.policy != 'fixed' or flags['min_confidence'] > 0)}{result.block_size - 1}"
+    size = flags["block_size"] or result.block_size
+    parts = [f"{len(result.token_ids)} tokens{speed}", f"block {size} (drafts: {most}{drafts})"]
+    parts += [] if result.seed is None else [f"seed {result.seed}"]
+    parts += [] if result.kv_type == "auto" else [f"KV {result.kv_type_used}"]
+    if result.expert_hit_rate is not None and result.expert_bytes is not None:
+        read = f"{result.expert_bytes / 1e6:,.0f} MB read, {result.expert_wait_s:.1f} s waiting"
+        parts.append(f"experts: {result.expert_hit_rate:.0%} hits in {result.expert_slots} slots, {read}")
+    return "; ".join([*parts, f"{result.dtype} on {result.backend} ({result.simd})"])
+
+
+def _several(generations: list["Generation"], flags: dict[str, Any], json: bool) -> None:
+    from ..engine.batches import run_together
+
+    tok_s = run_together(generations)
+    results = [generation.result() for generation in generations]
+    if json:
+        return print_json({"results": list(map(asdict, results)), "decode_tok_s": tok_s})
+    for number, result in enumerate(results, 1):
+        print(printable(" ".join(map(str, result.token_ids)) if result.text is None else result.text), flush=True)
+        note(f"{number}: {_summary(result, flags)}")
+    if tok_s:
+        note(f"{len(results)} sequences at {tok_s:.1f} tok/s in all")
+
+
+@with_flags(_settings())
+def generate(
+    prompt: Annotated[str | None, Option(help="Text for the chat template; - reads standard input.")] = None,
+    prompt_ids: Annotated[str | None, Option(help="Token ids instead, such as 1,2,3; or a batch: 1,2;3,4.")] = None,
+    profile: Profile = False,
+    json: Json = False,
+    **flags: Any,
+) -> None:
+    """Stream the model's answer to one prompt, or decode several together."""
+    from mtp_kernels.bandwidth import read_bandwidth
+
+    from ..engine.generation import Generation
+    from ..engine.profile import profile_rows, profile_table, require_counters
+
+    if (prompt is None) == (prompt_ids is None):
+        raise MtpError("give one prompt: either --prompt TEXT or --prompt-ids 1,2,3")
+    given = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
+    rows = [whole_numbers(row, "--prompt-ids") for row in (prompt_ids or "").rstrip("; \n").split(";")]
+    if len(rows) > 1 and [] in rows:
+        raise MtpError(f"row {rows.index([]) + 1} of --prompt-ids is empty; give it a token, or remove its ;")
+    if profile and len(rows) > 1:
+        raise MtpError("--profile takes one prompt; give one row of --prompt-ids")
+    model, options = _load(flags)
+    if len(rows) > 1:
+        return _several([Generation(model, row, **options) for row in rows], flags, json)
+    generation = Generation(model, rows[0] if given is None else given, **options)
+    if profile:
+        require_counters(model.ops)
+    with model.ops.running(), terminal.prefill_progress() as progress:
+        for done in generation.prefill():
+            progress(done, len(generation.request.prompt_ids))
+    if json:
+        result = generation.run()
+    else:
+        for piece in generation.pieces() if model.checkpoint.tokenizer else (f"{t} " for t in generation.tokens()):
+            print(printable(piece), end="", flush=True)
+        print(flush=True)
+        note(_summary(result := generation.result(), flags))
+    report = asdict(result)
+    if profile:
+        bandwidth = read_bandwidth(flags["threads"])
+        report["bandwidth_gb_s"] = bandwidth / 1e9
+        report["profile"] = profile_rows(generation.costs, len(result.token_ids) - 1, bandwidth)
+    if json:
+        print_json(report)
+    elif profile:
+        print_table(profile_table(report["profile"], bandwidth), right_from=1, file=sys.stderr)
+    generation.warn_if_implausible()
+
+
+@with_flags(_settings("raw", "ignore_eos", max_tokens=4096))
+def chat(
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    color: Annotated[bool, Option("--color", "--colour", help="Show accepted drafts in green.")] = False,
+    prefix_cache_mb: PrefixCache = _PREFIX_CACHE_MB,
+    **flags: Any,
+) -> None:
+    """Chat in the terminal, with tok/s and acceptance after each reply."""
+    from ..chat.session import Session
+
+    Session(*_load(flags), system, color, prefix_cache_mb * 10**6).run()
+
+
+@with_flags(
+    [replace(BATCH_SIZE, default=8, most=256), *_settings("raw", "ignore_eos", max_tokens=8192, temperature=1.0)]
+)
+def serve(
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="MTP_API_KEY", help="Require this bearer token.")] = None,
+    queue: Annotated[int, Option(min=0, max=10**5, help="Requests that may wait; any more get 429.")] = 64,
+    context: Annotated[int | None, Option(min=2, help="Tokens in a request at most. Default: the model's.")] = None,
+    prefix_cache_mb: PrefixCache = _PREFIX_CACHE_MB,
+    max_body_mb: Annotated[int, Option(min=1, max=60, help="A larger body gets 413.")] = 8,
+    record: Annotated[Path | None, Option(metavar="DIR", help="Save requests as a prompt set, with rounds.")] = None,
+    **flags: Any,
+) -> None:
+    """Serve OpenAI's API: chat, completions and tool calls.
+
+    --max-tokens and the sampling flags are defaults, for requests that give none.
+    """
+    if api_key is not None and not api_key.strip():
+        raise MtpError("the API key is empty; give one, or leave out --api-key")
+    try:
+        from ..serving.server import Server, ServerSettings
+    except ModuleNotFoundError as error:
+        raise MtpError(f'the server needs {error.name}; run pip install ".[serve]" in the checkout') from None
+
+    sizes = (flags["batch_size"], queue, context, prefix_cache_mb * 10**6, max_body_mb * 10**6)
+    server = Server(ServerSettings(flags["model"], host, port, api_key, *sizes, record), lambda: _load(flags))
+    note(f"serving {flags['model']} at {server.url}/v1; Ctrl-C stops")
+    server.serve_until_stopped()

@@ -1,0 +1,1 @@
+"""Decoding: the round, and the sequences, batches and prefixes around it."""

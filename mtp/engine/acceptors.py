@@ -1,0 +1,143 @@
+"""A round's accepting step: from the target's scores to the tokens to emit, on the device or on the host."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from mtp_kernels.errors import MtpError
+from mtp_kernels.ops import Array
+from mtp_runtime.layers import Hidden
+from mtp_runtime.target import Target
+
+from ..speculation.contracts import Draft, NonFiniteLogits, Verifier
+from ..speculation.sampling import Distribution, Sampler, softmax_weights
+
+
+class Verdict(NamedTuple):
+    """The outcome of a block. On a lazy back end, nothing has been read until `read` is called."""
+
+    read: Callable[[], tuple[list[int], list[int]]]  # the drafts, and the tokens to emit
+    choices: Array | None = None  # the target's tokens, if they are on the device and final
+
+
+class Scores(NamedTuple):
+    """What `lm_head` gave for some rows. Only what the pass's acceptors read is there."""
+
+    choices: Array  # each row's best token, on the device; -1 where a logit is not finite
+    logits: Any  # on the host
+
+    def rows(self, rows: slice) -> "Scores":
+        return Scores(*(None if each is None else each[rows] for each in self))
+
+
+class Acceptor(Protocol):
+    reads_choices: bool
+    reads_logits: bool
+
+    def __call__(self, scores: Scores, block: Array, drafts: Sequence[Draft]) -> Verdict:
+        """Starts on a block. `block` is the last token and the drafts; `scores` has a row for each."""
+
+
+def score(target: Target, hidden: Hidden, acceptors: Sequence[Acceptor]) -> Scores:
+    """Scores the rows with one read of `lm_head`, for all those acceptors."""
+    if not any(acceptor.reads_logits for acceptor in acceptors):
+        return Scores(target.greedy(hidden), None)
+    logits = target.logits(hidden)
+    if not any(acceptor.reads_choices for acceptor in acceptors):
+        return Scores(None, logits)
+    return Scores(target.ops.tokens(np.where(np.isfinite(logits).all(-1), logits.argmax(-1), -1).tolist()), logits)
+
+
+def matching(drafts: Sequence[int], choices: Sequence[int]) -> list[int]:
+    """The choices up to the first that is not its draft."""
+    accepted = next((i for i, draft in enumerate(drafts) if draft != choices[i]), len(drafts))
+    return list(choices[: accepted + 1])
+
+
+class ArgmaxAcceptor:
+    """Accepts the drafts that are the target's best tokens, which stay on the device."""
+
+    reads_choices, reads_logits = True, False
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def __call__(self, scores: Scores, block: Array, drafts: Sequence[Draft]) -> Verdict:
+        ops, choices = self._target.ops, scores.choices
+        outcome = ops.join([block[1:], choices]) if drafts else choices  # so that one host read has both
+        ops.start(outcome)
+
+        def read() -> tuple[list[int], list[int]]:
+            ids = ops.read_tokens(outcome)
+            drafted = ids[: len(drafts)]
+            return drafted, matching(drafted, ids[len(drafts) :])
+
+        return Verdict(read, choices)
+
+
+class SamplingAcceptor:
+    """Reads the logits, and leaves the choice to a verifier."""
+
+    reads_choices, reads_logits = False, True
+
+    def __init__(self, target: Target, sampler: Sampler, verify: Verifier) -> None:
+        self._target = target
+        self._sampler = sampler
+        self._verify = verify
+
+    def __call__(self, scores: Scores, block: Array, drafts: Sequence[Draft]) -> Verdict:
+        logits, drafted = scores.logits, self._target.ops.read_tokens(block)[1:]
+
+        @functools.cache
+        def target(row: int) -> Distribution:
+            if not np.isfinite(logits[row]).all():
+                raise NonFiniteLogits("model")
+            return self._sampler.distribution(logits[row], drafted[:row])
+
+        def read() -> tuple[list[int], list[int]]:
+            whole = [
+                Draft(token, draft.confidence, draft.distribution or Distribution.certain(token))
+                for token, draft in zip(drafted, drafts, strict=True)
+            ]
+            tokens = [int(token) for token in self._verify(whole, target, self._sampler.random)]
+            if not tokens or tokens[:-1] != drafted[: len(tokens) - 1] or not 0 <= tokens[-1] < logits.shape[1]:
+                raise MtpError(f"the verifier returned {tokens}; it must return the accepted drafts and one more token")
+            return drafted, tokens
+
+        return Verdict(read)
+
+
+class Logprobs(NamedTuple):
+    """A token's log probability and its rivals', in the model's own distribution, before any sampling setting."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class LogprobAcceptor:
+    """Another acceptor, noting the log probability of each token that it emits, and of the best few."""
+
+    reads_logits = True
+
+    def __init__(self, acceptor: Acceptor, top: int, notes: list[Logprobs]) -> None:
+        self.reads_choices = acceptor.reads_choices
+        self._acceptor, self._top, self._notes = acceptor, top, notes
+
+    def __call__(self, scores: Scores, block: Array, drafts: Sequence[Draft]) -> Verdict:
+        verdict = self._acceptor(scores, block, drafts)
+
+        def read() -> tuple[list[int], list[int]]:
+            drafted, tokens = verdict.read()
+            for token, logits in zip(tokens, scores.logits, strict=False):
+                if token >= 0:
+                    total = float(logits.max() + np.log(softmax_weights(logits).sum(dtype=np.float64)))
+                    count = min(self._top, len(logits))
+                    best = sorted(np.argpartition(-logits, count - 1)[:count].tolist(), key=lambda t: (-logits[t], t))
+                    top = [(other, float(logits[other]) - total) for other in best]
+                    self._notes.append(Logprobs(token, float(logits[token]) - total, top))
+            return drafted, tokens
+
+        return Verdict(read)

@@ -1,0 +1,39 @@
+"""What a generation gives."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One sequence's text and figures. The attributes are also the keys of `mtp generate --json`."""
+
+    text: str | None  # None without a tokenizer; it leaves out the stop token
+    prompt_ids: list[int]
+    token_ids: list[int]  # the new ones, with the stop token
+    stop_reason: str  # "stop" or "length"
+    seed: int | None  # None at temperature 0
+    block_size: int  # the largest allowed, where a policy chooses
+    policy: str
+    rounds: int
+    drafted: int
+    accepted: int
+    round_drafts: list[list[int]]
+    round_accepted: list[int]
+    prefill_s: float
+    decode_s: float
+    decode_tok_s: float | None  # None if there was no token after the first
+    peak_rss_mb: float  # of the whole process so far
+    backend: str
+    simd: str
+    dtype: str
+    synthetic: bool  # the model is a stand-in, from `mtp synth`
+    kv_type: str = "auto"  # as it was asked for
+    kv_type_used: str = ""  # K/V
+    # With streamed experts. All but the last are of decoding, and a batch's sequences share them.
+    expert_slots: int | None = None
+    expert_hits: int | None = None
+    expert_misses: int | None = None
+    expert_hit_rate: float | None = None
+    expert_bytes: int | None = None
+    expert_wait_s: float | None = None
+    prefill_expert_bytes: int | None = None

@@ -1,0 +1,212 @@
+"""Depth policies beyond a fixed depth: a confidence cut-off, and one that weighs measured costs."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from .contracts import DepthPolicy, Round
+
+AUTO_BLOCK_SIZE = 8  # the largest block that `auto` tries
+_BINS = 8
+
+
+class Cutoff(DepthPolicy):
+    """Another policy, but it ends at the first draft whose confidence is too low, and drops that one."""
+
+    reads_confidence = True
+
+    def __init__(self, policy: DepthPolicy, least: float) -> None:
+        super().__init__(policy.most)
+        self._policy = policy
+        self._least = least
+
+    def depth(self, confidences: Sequence[float]) -> int:
+        wanted = self._policy.depth(confidences)
+        return min(wanted, len(confidences) - 1) if confidences and confidences[-1] < self._least else wanted
+
+    def observe(self, finished: Round) -> None:
+        self._policy.observe(finished)
+
+    @property
+    def rests_next_round(self) -> bool:
+        return self._policy.rests_next_round
+
+
+class _Costs:
+    """What verifying k drafts costs, in plain steps, on a machine whose speed drifts.
+
+    A Kalman filter over log times. Entry 0 of its state is a plain step's, and wanders; entry k is
+    what k drafts add to that, and barely moves.
+    """
+
+    _NOISE = 0.08**2
+
+    def __init__(self, most: int) -> None:
+        depths = np.arange(most + 1)
+        self._state = np.log1p(0.3 * depths)
+        # Unsure of the slope, so one depth's times inform the others; and of each depth, as kernels work in tiles.
+        self._variance = 0.4 * np.outer(self._state, self._state) + 0.003 * np.minimum.outer(depths, depths)
+        self._variance += np.diag([1e4] + [0.1**2] * most)
+        self._drift = np.diag([0.05**2] + [0.005**2] * most)
+        self._drafts: deque[float] = deque([0.05], maxlen=9)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        hopeful = self._state - 0.4 * np.sqrt(np.diag(self._variance))  # so that untried depths get tried
+        hopeful[0] = 0
+        self.verify: list[float] = np.exp(np.maximum.accumulate(hopeful)).tolist()
+        self.draft = statistics.median(self._drafts)
+
+    def learn(self, finished: Round, after_pause: bool) -> None:
+        """Takes in a round's times. After a pause the drafter has rows to catch up on, so its time is only a bound."""
+        depth, drafting = len(finished.drafts), finished.draft_s or 0
+        self._variance += self._drift
+        entries = [0, depth] if depth else [0]
+        surprise = math.log(max(finished.seconds - drafting, 1e-9)) - self._state[entries].sum()
+        shared = self._variance[entries].sum(0)
+        spread = shared[entries].sum() + self._NOISE
+        if (excess := (surprise / 1.5) ** 2 - spread) > 0:  # a stall or a change of speed, more likely than a cost
+            self._variance[0, 0] += excess / 2
+            shared[0] += excess / 2
+            spread += excess
+        self._state += shared * (surprise / spread)
+        self._variance -= np.outer(shared, shared / spread)
+        if finished.confidences:
+            draft = drafting / len(finished.confidences) / math.exp(self._state[0])
+            if not after_pause or draft < self.draft or len(self._drafts) < 3:
+                self._drafts.append(draft)
+        self._refresh()
+
+
+class _Odds:
+    """How often a draft of each confidence is right, if those before it were. Old evidence fades."""
+
+    def __init__(self) -> None:
+        self._tried, self._right = [0.0] * _BINS, [0.0] * _BINS
+        self._refresh()
+
+    def _refresh(self) -> None:
+        total = sum(self._tried)
+        self.mean = (sum(self._right) + 1.4) / (total + 2)
+        self.chances = [(right + 3 * self.mean) / (n + 3) for right, n in zip(self._right, self._tried, strict=True)]
+        self.shares = [(n + 1 / _BINS) / (total + 1) for n in self._tried]
+
+    @staticmethod
+    def bin(confidence: float) -> int:
+        return min(int(confidence * _BINS), _BINS - 1)
+
+    def learn(self, finished: Round, memory: float) -> None:
+        """Counts a round's drafts. A dropped one is checked for free, against the target's own token."""
+        for confidence, draft, token in zip(
+            finished.confidences, finished.drafts + finished.dropped, finished.tokens, strict=False
+        ):
+            self._tried, self._right = ([memory * n for n in counts] for counts in (self._tried, self._right))
+            self._tried[self.bin(confidence)] += 1
+            self._right[self.bin(confidence)] += draft == token
+        self._refresh()
+
+
+class _Detours:
+    """Leaves a depth that has become a habit for one round, so that a wrong cost of its neighbours is put right."""
+
+    _HABIT, _LONGEST_GAP = 3, 32  # rounds
+
+    def __init__(self, most: int) -> None:
+        self._used_at = dict.fromkeys(range(1, most + 1), -self._LONGEST_GAP)
+        self._recent: deque[int] = deque(maxlen=self._HABIT)
+
+    def after(self, depth: int, rounds: int) -> int:
+        """The next round's depth, or 0 to leave it free."""
+        self._recent.append(depth)
+        if not depth:
+            return 0
+        self._used_at[depth] = rounds
+        if self._recent.count(depth) < self._HABIT:
+            return 0
+        due = rounds - min(self._LONGEST_GAP, 4 + rounds // 6)
+        return next((near for near in (depth + 1, depth - 1) if self._used_at.get(near, rounds) <= due), 0)
+
+
+class Auto(DepthPolicy):
+    """Takes a draft when the tokens that it should add outweigh the time that it takes, at the current speed.
+
+    When drafting loses it stops, and makes one draft now and then, at growing intervals, to see if that has changed.
+    It can serve one sequence after another, and keeps what it has learnt.
+    """
+
+    reads_confidence = True
+    outlasts_sequence = True  # costs belong to the model and the machine
+    _LONGEST_PAUSE, _PLAIN_EVERY = 32, 64  # rounds
+    _PROBING = 0.015  # the share of the time that probes may lose
+    _TOLERANCE = 0.04  # tokens that a round may seem to lose; near break-even, only drafting shows which way it is
+
+    def __init__(self, most: int) -> None:
+        super().__init__(most)
+        self._costs, self._odds, self._detours = _Costs(most), _Odds(), _Detours(most)
+        self._tokens = self._steps = 8.0  # fading totals, whose ratio is the speed-up
+        self._rounds = self._idle = self._detour = 0
+        self._pause = 2
+        self._worthwhile = True
+
+    @property
+    def rests_next_round(self) -> bool:
+        return not self._worthwhile and self._idle + 1 < self._pause
+
+    @property
+    def _price(self) -> float:
+        """Tokens forgone by spending a plain step's time."""
+        return max(1.0, self._tokens / self._steps)
+
+    def _gain(self, depth: int, survival: float) -> float:
+        """The gain of verifying draft number `depth`, already made, and as many average ones after it as pay."""
+        verify, price = self._costs.verify, self._price
+        best = gain = survival - price * (verify[depth] - verify[depth - 1])
+        for deeper in range(depth + 1, self.most + 1):
+            survival *= self._odds.mean
+            gain += survival - price * (verify[deeper] - verify[deeper - 1] + self._costs.draft)
+            if gain < best - 0.5:
+                break
+            best = max(best, gain)
+        return best
+
+    def _gain_of_drafting(self, depth: int, survival: float) -> float:
+        """The gain of making draft number `depth`, which can still be dropped once its confidence is known."""
+        odds = zip(self._odds.shares, self._odds.chances, strict=True)
+        kept = sum(share * max(0, self._gain(depth, survival * chance)) for share, chance in odds if share > 0.01)
+        return kept - self._price * self._costs.draft
+
+    def depth(self, confidences: Sequence[float]) -> int:
+        if self._detour:
+            return self._detour
+        made = len(confidences)
+        if not made:
+            if self._rounds in (1, 4) or self._rounds % self._PLAIN_EVERY == self._PLAIN_EVERY - 1:
+                return 0  # the yardstick
+            return int(self._worthwhile or self._idle >= self._pause)
+        survival = math.prod(self._odds.chances[self._odds.bin(confidence)] for confidence in confidences)
+        if self._gain(made, survival) <= 0:
+            return made - 1
+        return made + (made < self.most and self._gain_of_drafting(made + 1, survival) > 0)
+
+    def observe(self, finished: Round) -> None:
+        self._rounds += 1
+        costs, made, paused = self._costs, len(finished.confidences), self._idle
+        self._idle = 0 if made else self._idle + 1
+        self._detour = self._detours.after(len(finished.drafts) if finished.batch_size == 1 else 0, self._rounds)
+        if self._idle > 1 and self.rests_next_round:
+            return  # nothing is decided until the next probe
+        if finished.batch_size == 1:  # a shared round's time is mostly the other sequences'
+            costs.learn(finished, paused > 0)
+        self._tokens = 0.98 * self._tokens + len(finished.tokens)
+        self._steps = 0.98 * self._steps + costs.verify[len(finished.drafts)] + made * costs.draft
+        if made:
+            self._odds.learn(finished, 0.995 ** (1 + paused))  # evidence fades in a pause too
+            loss = -self._gain_of_drafting(1, 1)
+            self._worthwhile = loss < min(self._TOLERANCE, costs.draft / 2)
+            was_right = (finished.drafts + finished.dropped)[:1] == finished.tokens[:1]
+            affordable = round(loss / self._PROBING)
+            wanted = max(2, affordable) if was_right else max(2 * self._pause, affordable)
+            self._pause = 2 if self._worthwhile else min(wanted, self._LONGEST_PAUSE)

@@ -1,0 +1,1 @@
+"""What `mtp convert`, `inspect`, `selfcheck` and `synth` do."""

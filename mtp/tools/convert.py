@@ -1,0 +1,82 @@
+"""What `mtp convert` does with each mix of flags."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from mtp_kernels.errors import MtpError, MtpWarning
+from mtp_kernels.weights import AFFINE_BITS, AFFINE_GROUPS
+from mtp_runtime.files import refuse_existing
+from mtp_runtime.read.opening import locate, open_checkpoint
+from mtp_runtime.write.mlx_folder import write_mlx
+from mtp_runtime.write.siblings import Progress, write_sibling
+
+from ..model import parse_dtype, resolve
+
+
+def _one_of(flag: str, value: object, allowed: tuple[object, ...], layout: str = "") -> None:
+    if value is not None and value not in allowed:
+        raise MtpError(f"{flag} must be {' or '.join(map(str, allowed))}{layout and f' for {layout}'}, not {value}")
+
+
+def convert(
+    source: str,
+    target: Path,
+    *,
+    dtype: str | None,
+    bits: int | None,
+    group: int | None,
+    layout: str | None,
+    head: str | None,
+    head_norms: str,
+    progress: Progress,
+) -> dict[str, Any]:
+    """Converts a checkpoint, and returns a summary of what was written."""
+    dtype = dtype and parse_dtype(dtype)
+    layout = layout.lower() if layout else "gguf" if target.suffix.lower() == ".gguf" else None
+    _one_of("--format", layout, ("mlx", "gguf"))
+    _one_of("--bits", bits, (4, 8) if layout == "gguf" else AFFINE_BITS, layout or "mlx")
+    _one_of("--group-size", group, (32,) if layout == "gguf" else AFFINE_GROUPS, layout or "mlx")
+    if group and not bits:
+        raise MtpError("--group-size applies only to quantizing; add --bits")
+    refuse_existing(target)
+
+    if layout is None and bits is None:
+        if dtype != "float16" or head or head_norms != "auto":
+            raise MtpError("say what to write: --dtype float16 alone for a sibling, or --bits, or --format mlx|gguf")
+        folder = locate(resolve(source), "everything")
+        if not folder.is_dir():
+            raise MtpError(f"{folder} is not a safetensors folder; make siblings from the BF16 safetensors release")
+        manifest = write_sibling(folder, target, progress)
+        counts = {key: manifest[key] for key in ("cast_tensors", "underflowed", "rounded")}
+        return {"path": str(target), "format": "sibling", "dtype": dtype, **counts}
+
+    checkpoint = open_checkpoint(resolve(source), head and resolve(head), head_norms)
+    if checkpoint.format == "gguf":
+        raise MtpError(
+            f"{checkpoint.path} is a GGUF file, which cannot be converted; start from the safetensors release"
+        )
+    if checkpoint.head and not checkpoint.config.recipe.holds_head:  # mlx-lm and llama.cpp would refuse the result
+        raise MtpError(f"a {checkpoint.config.architecture} model cannot hold a head; give --head when you run it")
+    if checkpoint.warnings:  # the output would pass a guess off as a fact
+        raise MtpError(checkpoint.warnings[0])
+    if checkpoint.declares_head and not checkpoint.head:
+        warnings.warn(
+            f"{checkpoint.path} has no MTP head, so neither will {target}; add one with --head",
+            MtpWarning,
+            stacklevel=2,
+        )
+    dtype = dtype or checkpoint.dtype
+    if layout == "gguf":
+        from mtp_runtime.write.gguf_export import write_gguf
+
+        write_gguf(checkpoint, target, dtype, bits or 0, progress)
+    else:
+        write_mlx(checkpoint, target, dtype, bits or 0, group or 64, progress)
+    return {
+        "path": str(target),
+        "format": layout or "mlx",
+        "dtype": dtype,
+        "bits": bits,
+        "has_head": bool(checkpoint.head),
+    }

@@ -1,0 +1,62 @@
+"""The benchmarks' plumbing and arithmetic. No speed is asserted."""
+
+import sys
+
+import pytest
+
+from environment import needs_mlx
+
+# Scripted stand-ins that print what llama.cpp's programs print.
+FAKE = """#!{python}
+import json, sys
+name, arguments = sys.argv[0].rpartition("/")[2], sys.argv[1:]
+if name == "llama-completion":
+    print("system_info: n_threads = 2 | CPU : {features} |", file=sys.stderr)
+elif name == "llama-bench":
+    print(json.dumps([{{"avg_ts": speed, "build_commit": "abc"}} for speed in (1, 50, 10)]))
+else:
+    seconds = {{"1": 0.8, "2": 0.4}}[arguments[arguments.index("--spec-draft-n-max") + 1]]
+    print(f"decoded    8 tokens in {{seconds:8.3f}} seconds\\nn_drafted = 8\\nn_accept  = 6", file=sys.stderr)
+"""
+SMALL = ("--backend", "cpu", "--max-tokens", 4, "--prefill-tokens", 8)
+
+
+def fake_llama_cpp(folder, features):
+    for program in ("llama-bench", "llama-completion", "llama-speculative-simple"):
+        (folder / program).write_text(FAKE.format(python=sys.executable, features=features))
+        (folder / program).chmod(0o755)
+    return folder
+
+
+def test_ratios_are_against_the_peers_best_draft_count(command, tiny_model, tmp_path):
+    folder = fake_llama_cpp(tmp_path, "AVX2 = 1 | AVX512 = 1 | AVX512_VNNI = 1 | DOTPROD = 1")
+    flags = ("--model", tiny_model("moe", 4, "gguf"), "--llama-cpp", folder, "--block-size", "2,3", "--repeats", 2)
+    report = command("mtp-bench", "peers", *flags, *SMALL, "--json").json
+    ours, theirs = report["engines"]["mtp-bench"], report["engines"]["llama.cpp"]
+    assert (theirs["drafts"], theirs["mtp_tok_s"], theirs["acceptance_rate"]) == (2, 20, 0.75)
+    for ratio, key, peer in (("plain_ratio", "0", 10), ("mtp_ratio", str(ours["drafts"]), 20)):
+        first, second = (found["decode"][key]["tok_s"] for found in ours["rounds"])
+        assert report[ratio] == pytest.approx((first * second) ** 0.5 / peer)
+        assert report[f"{ratio}_ci"][0] < report[ratio] < report[f"{ratio}_ci"][1]
+    assert report["prefill_ratio"] > 0 and report["bandwidth_share"] > 0 and 3 <= ours["distinct_experts"] <= 9
+    assert set(report["skipped"]) == {"mlx-lm", "mlx-vlm"}
+
+
+def test_a_llama_cpp_without_vector_instructions_is_refused(command, tiny_model, tmp_path):
+    flags = ("--model", tiny_model("moe", 4, "gguf"), "--llama-cpp", fake_llama_cpp(tmp_path, "SSE3 = 1 | AVX2 = 0"))
+    assert "GGML_NATIVE" in command("mtp-bench", "peers", *flags, *SMALL).error
+
+
+@needs_mlx
+@pytest.mark.slow
+def test_mlx_lm_is_timed_on_the_same_checkpoint(command, tiny_model):
+    outcome = command("mtp-bench", "peers", "--model", tiny_model("llama", 4), "--repeats", 1, *SMALL)
+    assert sum(line.startswith("mlx-lm  ") for line in outcome.out.splitlines()) == 2
+    assert "llama.cpp was not measured" in outcome.out
+
+
+def test_the_kernel_benchmark(command):
+    report = command("mtp-bench", "kernels", "--encodings", "affine4,q6_k", "--repeats", 2, "--json").json
+    assert [product["encoding"] for product in report["products"]] == ["affine4", "Q6_K"]
+    assert all(p["bandwidth_share_ci"][0] < p["bandwidth_share"] for p in report["products"])
+    assert "unknown encoding" in command("mtp-bench", "kernels", "--encodings", "int4").error

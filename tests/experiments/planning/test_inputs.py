@@ -1,0 +1,238 @@
+"""Configs and prompt files, as people write and save them."""
+
+import contextlib
+import csv
+import json
+from collections import Counter
+
+import jsonschema
+import numpy as np
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from environment import ROOT, SHARED, needs_shared
+from mtp import MtpError
+from mtp.prompt_files import read_prompts
+from mtp_experiments.planning.config import json_schema
+from mtp_experiments.planning.config_file import load_config
+from mtp_experiments.planning.prompt_sets import BUNDLED, chosen_prompts, stratified
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_shipped_configs_list_their_arms_and_fit_the_schema(command, path):
+    assert len(command("mtp-bench", path, "--dry-run", "--json").json["arms"]) > 1
+    jsonschema.validate(yaml.safe_load(path.read_text()), json_schema())
+
+
+def test_the_shipped_schema_is_current_and_strict(command):
+    schema = json.loads((ROOT / "configs/sweep.schema.json").read_text())
+    assert schema == command("mtp-bench", "schema").json
+    jsonschema.validate(load_config(None, {"temperature": [0, 1], "block_size": "auto"}).as_written(), schema)
+    for wrong in ({"block_sizes": 2}, {"block_size": [2, 17]}, {"top_p": 2}, {"repeats": [1, 2]}):
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate(wrong, schema)
+
+
+def test_a_dry_run_lists_each_distinct_arm_once_and_opens_no_model(command, tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "model: [no/such, no/other]\nbackend: CPU\ntemperature: [0, 0.8]\ntop_k: 20\nverifier: [coupled, Block]\n"
+        "block_size: [auto, 3, 3]\nrepeats: 2"
+    )
+    listed = command("mtp-bench", "c.yaml", "--dry-run", "--json").json
+    assert [arm["arm"] for arm in listed["arms"][:8]] == [
+        "such, temperature 0, top k 0, block 1",
+        "such, temperature 0, top k 0, verifier coupled, block 3",
+        "such, temperature 0, top k 0, verifier coupled, block auto",
+        "such, temperature 0.8, top k 20, block 1",
+        "such, temperature 0.8, top k 20, verifier coupled, block 3",
+        "such, temperature 0.8, top k 20, verifier coupled, block auto",
+        "such, temperature 0.8, top k 20, verifier block, block 3",
+        "such, temperature 0.8, top k 20, verifier block, block auto",
+    ]
+    assert (len(listed["arms"]), listed["trials"]) == (16, 16 * 24 * 2) and not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_from_windows_with_paths_relative_to_it(tmp_path, encoding):
+    (tmp_path / "local").mkdir()
+    path = tmp_path / "sweep.yaml"
+    path.write_bytes(
+        "\r\nBlock-Size: 2, 3\r\n\r\nprompts: é.txt\r\nmodel: local\r\nhead: org/name@v1\r\nrepeats: 2\r\n".encode(
+            encoding
+        )
+    )
+    config = load_config(path, {"repeats": 5, "max_tokens": None})
+    assert (config.block_size, config.repeats, config.head) == ((2, 3), 5, ("org/name@v1",))
+    assert (config.prompts, config.model) == ((str(tmp_path / "é.txt"),), (str(tmp_path / "local"),))
+
+
+def test_a_config_pasted_from_a_web_page(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        '```yaml\nformat_version: "1"\nmodel:\xa0Demo\ntop_k:\n\xa0\xa0-\xa0"5"\n```', "utf-8"
+    )
+    config = load_config(tmp_path / "c.yaml", {})
+    assert (config.model, config.top_k) == (("demo",), (5,))
+
+
+def test_axes_from_numpy_sets_and_commas():
+    config = load_config(None, {"block_size": np.arange(2, 4), "top_k": {9, 5}, "max_tokens": "64,128"})
+    assert (config.block_size, config.top_k, config.max_tokens) == ((2, 3), (5, 9), (64, 128))
+
+
+def nested(depth):
+    return f"[&n{depth} {nested(depth - 1)}, *n{depth}]" if depth else "[1]"
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("repeats: 1\nblock_sizes: [2]", "line 2: unknown setting 'block_sizes'; did you mean block_size?"),
+        ("siblings:\n  bfloat16: a\n  fp16: b", "line 3: unknown setting 'fp16'"),
+        ("block_size: [2, 0]", "line 1: invalid block_size"),
+        ("max_tokens: yes", "not true or false"),
+        ("repeats: 1\nrepeats: 2", "line 2: repeats is set twice"),
+        ("block_size: [2", "correct the YAML"),
+        ("- 2", "should hold settings"),
+        ("format_version: 2", "update mtp-bench"),
+        ("model: a\nsiblings: {bfloat16: a, float16: b}", "keep one"),
+        ("siblings: {bfloat16: demo}", "--derive-sibling"),
+        ("model: !!python/object/apply:os.getcwd []", "correct the YAML"),
+        ("prompts: absent.txt", "absent.txt"),
+        ("repeats: 1\nbackend: [cpu, gpu]", "line 2: unknown back end 'gpu'"),
+        ("repeats: 1\ndrafter: lokup", "line 2: no installed package offers the drafter 'lokup'; did you mean lookup?"),
+        ("temperature: .nan", "line 1: invalid temperature"),
+        ("context_length: 16,384", "one number or several"),
+        ("max_tokens: 1,024", "one number or several"),
+        ("model: []", "line 1: invalid model"),
+        ("drafter: model", "needs a draft_model"),
+        ("categories: [poetry]", "has no category 'poetry'"),
+        ("context_length: 3", "context_length must be more"),
+        ("context_length: 1000000", "beyond the model's"),
+        ("record: 3\nblock_size: 1", "nothing to record"),
+        ("record: 3\ntemperature: 1\nverifier: block", "only the coupled verifier"),
+        ("repeats: 10000\nblock_size: [2, 3, 4]", "the limit is 1,000,000"),
+        pytest.param("a: &a 1\n" * 10**4, "is over 64 KiB", id="oversized"),
+        pytest.param(f"top_k: &a {list(range(1, 999))}\nthreads: *a\nmax_tokens: *a", "limit is 1,000", id="grid"),
+        pytest.param(f"block_size: {nested(40)}", "invalid block_size", id="bomb in an axis"),
+        pytest.param(f"siblings: {nested(40)}", "invalid siblings", id="bomb in a path"),
+        pytest.param(BOMB + "block_size: *a59", "unknown setting", id="alias bomb"),
+    ],
+)
+def test_bad_configs(command, tmp_path, text, words):
+    (tmp_path / "c.yaml").write_text(text)
+    assert words in command("mtp-bench", "c.yaml").error
+    assert not (tmp_path / "results").exists()
+
+
+def test_the_bundled_prompts():
+    prompts = read_prompts(BUNDLED)
+    assert len({prompt.content for prompt in prompts}) == 24 and len({prompt.category for prompt in prompts}) == 4
+
+
+@needs_shared
+def test_spec_bench():
+    path = SHARED / "prompts/spec-bench.jsonl"
+    assert Counter(len(prompt.later_turns) for prompt in read_prompts(path)) == {0: 400, 1: 80}
+    sample = Counter(p.category for p in chosen_prompts(str(path), load_config(None, {"sample": 48})).values())
+    assert sorted(sample.values()) == [1] * 8 + [8] * 5
+
+
+@given(st.lists(st.sampled_from("aaaabbcd"), min_size=1, max_size=60), st.integers(1, 70), st.integers(0, 9))
+def test_a_stratified_sample_has_every_category_in_proportion(categories, count, seed):
+    chosen, sizes = stratified(categories, count, seed), Counter(categories)
+    assert chosen == sorted(set(chosen)) == stratified(categories, count, seed)
+    assert len(chosen) == min(count, len(categories))
+    found = Counter(categories[index] for index in chosen)
+    assert len(found) == min(count, len(sizes))
+    assert all(abs(found[name] - size * len(chosen) / len(categories)) < len(sizes) for name, size in sizes.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.txt", "\ufeffOne, é\r\n\r\nTwo\r\n"),
+        ("p.JSONL", '\ufeff{"Prompt": "One, é"}\r\n\r\n{"turns": ["Two", "Later"]}'),
+        ("p.csv", 'Title\n\nid,PROMPT \n1,"One, é"\n,\n2,Two\n'),
+        ("p.json", '[\n {"prompt": "One, é"},\n "Two"\n]'),
+        ("p.jsonl", '```json\n# mine\n{"prompt": "One, é"},\n{"prompt": "Two"}\n```\n'),
+        ("p.tsv", "prompt\nOne, é\nTwo\n"),
+        ("p.csv", "prompt;note\nOne, é;x\nTwo;\n"),
+    ],
+)
+def test_prompt_files(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert [prompt.content for prompt in read_prompts(tmp_path / name)] == ["One, é", "Two"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("p.txt", "\n\n", "holds no prompts"),
+        ("p.jsonl", '{"prompt": "a"}\n{"prompt": ""}', "line 2: there is no prompt"),
+        ("p.jsonl", '{"prompt": "a"', "line 1: invalid JSON"),
+        ("p.jsonl", '{"turns": ["a", ""]}', "line 1: there is no prompt"),
+        ("p.jsonl", '{"prompt": "a", "category": "\\ud800"}', "not valid Unicode"),
+        ("p.csv", 'prompt\n"One\nTwo', "check its quotes"),
+        ("p.csv", "question\nWhy?", "no `prompt` column"),
+        ("p.csv", "category,prompt\na,One, two", "line 2: more cells"),
+        pytest.param("p.txt", "a\n" + "1" * 5000, "line 2: the prompt has", id="too long"),
+    ],
+)
+def test_bad_prompt_files(command, tmp_path, name, text, words):
+    (tmp_path / name).write_text(text)
+    assert words in command("mtp-bench", "--prompts", name).error
+
+
+@given(
+    st.lists(
+        st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), min_size=1).map(str.strip).filter(bool),
+        min_size=1,
+    )
+)
+def test_any_text_survives_json_lines_and_csv(tmp_path_factory, texts):
+    folder = tmp_path_factory.mktemp("prompts")
+    (folder / "p.jsonl").write_text(
+        "\n".join(json.dumps({"prompt": text}, ensure_ascii=False) for text in texts), "utf-8"
+    )
+    with (folder / "p.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("category", "prompt"), *(("c", text) for text in texts)])
+    for name in ("p.jsonl", "p.csv"):
+        assert [prompt.content for prompt in read_prompts(folder / name)] == texts
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                "block_size",
+                "siblings",
+                "model",
+                ":",
+                " ",
+                "\n",
+                "[",
+                "]",
+                "{",
+                "}",
+                "3",
+                "&a",
+                "*a",
+                "<<",
+                "?",
+                "~",
+                "!!set",
+                "2001-13-01",
+            ]
+        )
+    )
+)
+def test_any_yaml_loads_or_is_refused(tmp_path_factory, words):
+    path = tmp_path_factory.mktemp("config") / "c.yaml"
+    path.write_text(" ".join(words))
+    with contextlib.suppress(MtpError):
+        assert load_config(path, {}).format_version == 1

@@ -1,0 +1,76 @@
+"""Real pretrained models against transformers. They are skipped only where the Hub does not serve them."""
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+
+import mtp
+import tiny
+from environment import ROOT
+from mtp.model import resolve
+from mtp_runtime.read.opening import locate, open_checkpoint
+from mtp_runtime.write.mlx_folder import write_mlx
+from reference_head import ReferenceHead
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+pytestmark = pytest.mark.slow
+
+
+def downloaded(name):
+    """The Hub's own client says whether it can be had, so that a fault in ours fails the test."""
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except (huggingface_hub.errors.LocalEntryNotFoundError, huggingface_hub.errors.HfHubHTTPError) as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return locate(name)
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return downloaded(SMOLLM)
+
+
+def perplexity(logits, ids):
+    return torch.nn.functional.cross_entropy(torch.as_tensor(logits)[:-1].float(), torch.tensor(ids[1:])).exp().item()
+
+
+@pytest.mark.parametrize("name", [SMOLLM, GRANITE])
+def test_greedy_text_equals_transformers(name):
+    from transformers import AutoTokenizer
+
+    folder, question = downloaded(name), "Why is the sky blue?"
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
+    result = mtp.generate(mtp.load(name, backend="cpu", dtype="float32"), question, max_tokens=32, drafter="lookup")
+    assert result.prompt_ids == prompt["input_ids"] and len(result.token_ids) == 32
+    logits = tiny.oracle_logits(folder, result.prompt_ids + result.token_ids[:-1])
+    assert result.token_ids == logits[-32:].argmax(-1).tolist()
+    assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
+
+
+def test_the_shipped_head_drafts(folder):
+    model = mtp.load(SMOLLM, head="smollm2-135m", backend="cpu", dtype="float32")
+    result = mtp.generate(model, "Why is the sky blue?", max_tokens=48)
+    reference = ReferenceHead(tiny.oracle(folder), tiny.tensors_of(resolve("smollm2-135m")))
+    assert result.round_drafts == reference.round_drafts(result)
+    assert np.mean(np.array(result.round_accepted) > 0) > 0.3  # its README measures 0.46
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", 0), ("float16", 0), ("bfloat16", 4)])
+def test_perplexity_is_within_one_percent_of_transformers(folder, tmp_path, dtype, bits):
+    oracle = tiny.oracle(folder)
+    if bits:  # transformers gets the same weights, as MLX decodes them
+        mx = pytest.importorskip("mlx.core")
+        write_mlx(open_checkpoint(folder), folder := tmp_path / "packed", dtype, bits, 64, lambda *_: None)
+        stored = mx.load(str(folder / "model.safetensors"))
+        for module in (name.removesuffix(".scales") for name in stored if name.endswith(".scales")):
+            floats = (stored[f"{module}.{part}"].astype(mx.float32) for part in ("scales", "biases"))
+            decoded = mx.dequantize(stored[f"{module}.weight"], *floats, group_size=64, bits=bits)
+            oracle.get_parameter(f"{module}.weight").copy_(torch.from_numpy(np.array(decoded)))
+    ids = open_checkpoint(folder).tokenizer.encode(" ".join((ROOT / "LICENSE").read_text().split()))[-768:]
+    ours = perplexity(mtp.load(folder, backend="cpu", dtype=dtype).logits(ids), ids)
+    theirs = perplexity(oracle(torch.tensor([ids])).logits[0], ids)
+    print(f"perplexity: {ours:.4f}, transformers {theirs:.4f}")
+    assert ours == pytest.approx(theirs, rel=0.01)
