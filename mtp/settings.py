@@ -126,6 +126,9 @@ class SamplingOptions(TypedDict, total=False):
     presence_penalty: Annotated[
         float, Setting(0.0, "Taken from the logits of tokens already in the answer.", -100, 100)
     ]
+    frequency_penalty: Annotated[
+        float, Setting(0.0, "Taken from a token's logit for each time that it is in the answer.", -100, 100)
+    ]
 
 
 # These four are defined above this module in the order of imports.

@@ -34,7 +34,7 @@ def test_no_code_asks_for_a_back_ends_name():
     assert files_with(compares) == {"kernels/mtp_kernels/backends/__init__.py"}
 
 
-@pytest.mark.parametrize("name", ["min_p", "presence_penalty"])
+@pytest.mark.parametrize("name", ["min_p", "frequency_penalty"])
 def test_a_sampling_setting_is_named_where_it_is_declared_and_used(name):
     found = {path for path, tree in TREES.items() if re.search(rf"\b{name}\b", ast.unparse(tree))}
     frozen = {"experiments/mtp_experiments/storage/migrations.py"}  # a new one does not go there

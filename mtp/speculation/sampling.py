@@ -69,17 +69,19 @@ class Sampling(record_class(SAMPLING)):  # type: ignore[misc]
 
     @property
     def penalizes(self) -> bool:
-        return bool(self.repetition_penalty != 1 or self.presence_penalty)
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
     @property
     def is_argmax(self) -> bool:
         return not self.temperature and not self.penalizes
 
-    def penalized(self, logits: Floats, seen: NDArray[np.bool_], answered: NDArray[np.bool_]) -> Floats:
+    def penalized(self, logits: Floats, seen: NDArray[np.bool_], answered: NDArray[np.int32]) -> Floats:
+        """The logits with their penalties. `answered` counts each token in the answer."""
         logits, repeats = logits.copy(), np.flatnonzero(seen)
         before = logits[repeats]
         logits[repeats] = np.where(before > 0, before / self.repetition_penalty, before * self.repetition_penalty)
-        logits[answered] -= self.presence_penalty
+        given = repeats[answered[repeats] > 0]
+        logits[given] -= (self.presence_penalty + self.frequency_penalty * answered[given]).astype(np.float32)
         return logits
 
     def distribution(self, ids: Ids, logits: Floats) -> Distribution:
@@ -169,20 +171,22 @@ class Sampler:
         self.settings = settings
         self.random = random
         self._vocabulary = vocabulary
-        self._seen, self._answered = np.zeros((2, vocabulary if settings.penalizes else 0), bool)
+        self._seen = np.zeros(vocabulary if settings.penalizes else 0, bool)
+        self._answered = np.zeros(len(self._seen), np.int32)
 
     def advance(self, tokens: Sequence[int], answer: bool = True) -> None:
         self.random.position += len(tokens)
         if self.settings.penalizes:
             self._seen[list(tokens)] = True
-            self._answered[list(tokens)] |= answer
+            np.add.at(self._answered, list(tokens), answer)
 
     def penalized(self, logits: Floats, after: Sequence[int], ids: Ids | None = None) -> Floats:
         """The logits with their penalties, as if the drafts in `after` had been emitted."""
         if not self.settings.penalizes:
             return logits
         seen, answered = self._seen.copy(), self._answered.copy()
-        seen[list(after)] = answered[list(after)] = True
+        seen[list(after)] = True
+        np.add.at(answered, list(after), 1)
         return self.settings.penalized(logits, *((seen, answered) if ids is None else (seen[ids], answered[ids])))
 
     def distribution(self, logits: Floats, after: Sequence[int]) -> Distribution:

@@ -161,7 +161,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}
         (b" " * (10**6 + 1), 413, "--max-body-mb"),
         (b"\n" * 2 * 10**7, 413, "--max-body-mb"),  # more than the sockets' buffers hold
         ({"messages": []}, 400, "messages"),
-        ({"frequency_penalty": 1}, 400, "frequency_penalty"),
+        ({"frequency_penalty": 1000}, 400, "frequency_penalty"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
         ({"top_k": 10**400}, 400, "top_k"),

@@ -31,7 +31,7 @@ DRAFT = TARGET + np.random.default_rng(1).normal(0, 1, TARGET.shape).astype(np.f
 
 
 def reference(settings, logits, prompt, answer):
-    """transformers has no presence penalty, which is a subtraction."""
+    """transformers has no presence or frequency penalty, which are subtractions."""
     steps = [
         theirs.TemperatureLogitsWarper(float(settings.temperature)),
         theirs.TopKLogitsWarper(settings.top_k or 10**6),
@@ -40,6 +40,8 @@ def reference(settings, logits, prompt, answer):
     ids, scores = torch.tensor([[*prompt, *answer]]), torch.tensor(logits[None], dtype=torch.float64)
     scores = theirs.RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty))(ids, scores)
     scores[0, sorted(set(answer))] -= settings.presence_penalty
+    for token in answer:
+        scores[0, token] -= settings.frequency_penalty
     return theirs.LogitsProcessorList(steps)(ids, scores).softmax(-1)[0].numpy()
 
 
@@ -52,6 +54,7 @@ def reference(settings, logits, prompt, answer):
         min_p=st.sampled_from([0, 0.05, 1]),
         repetition_penalty=st.sampled_from([0.8, 1, 1.5]),
         presence_penalty=st.sampled_from([-1, 0, 1.5]),
+        frequency_penalty=st.sampled_from([-0.5, 0, 0.7]),
     ),
     st.integers(0, 99),
 )
