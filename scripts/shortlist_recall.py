@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import mtp
-from mtp.engine.request import prompt_ids
+from mtp.engine.prompts import prompt_ids
 from mtp.prompt_files import read_prompts
 
 POSITIONS = 1000  # at most, for each category

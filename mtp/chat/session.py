@@ -11,7 +11,8 @@ from mtp_kernels.errors import MtpError
 
 from ..engine.generation import Generation, decode_round
 from ..engine.prefixes import Prefixes
-from ..engine.request import Options, tokenizer_of
+from ..engine.prompts import tokenizer_of
+from ..engine.request import Options
 from ..model import Model
 from ..terminal import note, prefill_progress, printable
 from .parser import Dialect, Text

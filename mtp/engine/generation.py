@@ -24,7 +24,8 @@ from .acceptors import Acceptor, ArgmaxAcceptor, LogprobAcceptor, Logprobs, Samp
 from .decoding import Decoding
 from .prefixes import Prefixes
 from .profile import phase_costs
-from .request import Options, Prompt, checked_request, needs_head, tokenizer_of
+from .prompts import tokenizer_of
+from .request import Options, Prompt, checked_request, needs_head
 from .result import Result
 from .round import play_round
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_runtime.checkpoint import DROPPED_HEAD_NOTICE, Checkpoint
-from mtp_runtime.tokenizer import Tokenizer
 
 from ..model import Model, checked_ids
 from ..settings import (
@@ -25,6 +24,8 @@ from ..speculation import registry
 from ..speculation.contracts import DepthPolicy, Drafter, Verifier
 from ..speculation.policies import AUTO_BLOCK_SIZE
 from ..speculation.sampling import Sampling
+from .prompts import encode
+from .vocabularies import check_draft_model
 
 DEFAULT_BLOCK_SIZE = 3
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -74,48 +75,6 @@ def checked_block_size(checkpoint: Checkpoint, block_size: Any, uses_head: bool 
             "give one with --head, or use --drafter lookup or --block-size 1"
         )
     return size
-
-
-def same_tokens(one: Checkpoint, other: Checkpoint) -> bool:
-    ours, theirs, probe = one.tokenizer, other.tokenizer, range(0, one.config.vocabulary, 97)
-    alike = one.config.vocabulary == other.config.vocabulary
-    return alike and not (ours and theirs and ours.decode(probe) != theirs.decode(probe))
-
-
-def check_draft_model(checkpoint: Checkpoint, small: Checkpoint) -> None:
-    if not same_tokens(checkpoint, small):
-        raise MtpError(f"{small.path} has other tokens than {checkpoint.path}; draft with a model of the same family")
-
-
-def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
-    if checkpoint.tokenizer is None:
-        raise MtpError(
-            f"{checkpoint.path} has no tokenizer; add its tokenizer.json, or give token ids with --prompt-ids"
-        )
-    return checkpoint.tokenizer
-
-
-def encode(
-    checkpoint: Checkpoint,
-    prompt: Any,
-    raw: bool = False,
-    thinking: bool | None = None,
-    variables: Mapping[str, Any] | None = None,
-) -> Any:
-    """Text or messages as ids. Anything else is left as it is."""
-    if isinstance(prompt, str):
-        if not (prompt if raw else prompt.strip()):
-            raise MtpError("the prompt is empty; give some text")
-        if raw:
-            return tokenizer_of(checkpoint).encode(prompt)
-        prompt = [{"role": "user", "content": prompt}]
-    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-        return tokenizer_of(checkpoint).chat(prompt, thinking, variables)
-    return prompt
-
-
-def prompt_ids(checkpoint: Checkpoint, prompt: Any, raw: bool = False, thinking: bool | None = None) -> list[int]:
-    return checked_ids(checkpoint, encode(checkpoint, prompt, raw, thinking))
 
 
 def _drafter(model: Model, options: Mapping[str, Any]) -> Callable[..., Drafter]:

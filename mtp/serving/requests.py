@@ -8,7 +8,8 @@ from mtp_kernels.errors import MtpError
 
 from ..chat.parser import Dialect
 from ..chat.prompting import UNSETTLED, chat_prompt
-from ..engine.request import Options, checked_request, tokenizer_of
+from ..engine.prompts import tokenizer_of
+from ..engine.request import Options, checked_request
 from ..model import Model
 from ..settings import SAMPLING
 from .errors import ApiError, unsupported

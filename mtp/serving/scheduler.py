@@ -18,7 +18,7 @@ from ..chat.reply import Reply
 from ..engine.acceptors import Logprobs
 from ..engine.generation import Generation, decode_round
 from ..engine.prefixes import Prefixes
-from ..engine.request import tokenizer_of
+from ..engine.prompts import tokenizer_of
 from ..model import Model
 from ..terminal import note
 from .errors import ApiError

@@ -11,7 +11,8 @@ import uvicorn
 
 from mtp_kernels.errors import MtpError
 
-from ..engine.request import Options, tokenizer_of
+from ..engine.prompts import tokenizer_of
+from ..engine.request import Options
 from ..model import Model
 from ..terminal import note
 from .app import make_app

@@ -12,7 +12,7 @@ from typing import Protocol
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_runtime.checkpoint import Checkpoint
 
-from ..engine.request import encode
+from ..engine.prompts import encode
 from ..prompt_files import read_prompts
 from .prompt_patterns import PATTERNS, Blanks
 

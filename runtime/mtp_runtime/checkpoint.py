@@ -67,6 +67,7 @@ class Checkpoint:
     synthetic: bool  # a stand-in, from `mtp synth`
     head: HeadWeights | None = None
     warnings: list[str] = field(default_factory=list)
+    sampling: dict[str, float] = field(default_factory=dict)  # the defaults that it asks for, by our settings' names
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

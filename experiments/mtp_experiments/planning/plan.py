@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mtp import MtpError
-from mtp.engine.request import check_draft_model, checked_block_size, needs_head, same_tokens
+from mtp.engine.request import checked_block_size, needs_head
+from mtp.engine.vocabularies import check_draft_model, same_tokens
 from mtp.model import resolve, resolve_savings
 from mtp.prompt_files import PromptRecord
 from mtp.speculation import registry

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mtp import MtpError
-from mtp.engine.request import encode, tokenizer_of
+from mtp.engine.prompts import encode, tokenizer_of
 from mtp.model import checked_ids
 from mtp.prompt_files import Messages, PromptRecord, read_prompts
 from mtp_runtime.checkpoint import Checkpoint

@@ -6,7 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mtp import MtpError
-from mtp.engine.request import checked_block_size, prompt_ids
+from mtp.engine.prompts import prompt_ids
+from mtp.engine.request import checked_block_size
 from mtp.model import resolve
 from mtp.prompt_files import read_prompts
 from mtp_kernels.backends import choose_backend, default_threads
