@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -50,10 +50,20 @@ class AttentionSpec:
     frequencies: Floats  # radians per position, for each rotated pair
     stored: KvTypes | None = None  # None for the activations' type
     score_gain: float = 1.0  # over the usual scale
+    rotated_gain: float = 1.0  # on the queries' rotated dimensions; needs a query norm, unless all are rotated
 
     @property
     def score_scale(self) -> float:
         return float(self.score_gain * self.size**-0.5)
+
+    def folded(self) -> "AttentionSpec":
+        """The same attention with no `rotated_gain`, which has gone into the scores' scale or the query norm."""
+        rotated = 2 * len(self.frequencies)
+        if rotated == self.size or self.rotated_gain == 1:
+            return replace(self, score_gain=self.score_gain * self.rotated_gain, rotated_gain=1.0)
+        assert self.query_norm is not None
+        gains = np.where(np.arange(self.size) < rotated, self.rotated_gain, 1).astype(np.float32)
+        return replace(self, query_norm=self.query_norm * gains, rotated_gain=1.0)
 
 
 PHASES = ("gdn", "attention", "experts", "lm_head", "drafting")

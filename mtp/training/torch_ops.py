@@ -148,6 +148,7 @@ class TorchOps(Ops):
         angles = cache.positions(k.shape[1])[:, None, None] * self._floats(spec.frequencies)
         turn = (angles.cos(), angles.sin())
         q, k, v = q.unflatten(-1, (spec.heads, -1)), *(t.unflatten(-1, (spec.kv_heads, -1)) for t in (k, v))
-        queries = self._place(spec, q[..., : spec.size], spec.query_norm, *turn) * spec.score_gain
+        gained = (part * spec.rotated_gain for part in turn)
+        queries = self._place(spec, q[..., : spec.size], spec.query_norm, *gained) * spec.score_gain
         mixed: Tensor = cache.attend(queries, self._place(spec, k, spec.key_norm, *turn), v)
         return (mixed * q[..., spec.size :].sigmoid() if spec.gated else mixed).flatten(-2)

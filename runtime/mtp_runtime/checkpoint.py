@@ -52,6 +52,11 @@ class HeadWeights:
     wiring: Wiring = field(default_factory=Wiring)
     target: dict[str, Any] = field(default_factory=dict)  # what `mtp train-head` recorded of the model it was made for
 
+    @property
+    def experts(self) -> int:
+        """How many routed experts it has, which may be more than a pruned trunk has."""
+        return parts(self.tensors["layers.0.mlp.gate"])[0].shape[0] if "layers.0.mlp.gate" in self.tensors else 0
+
 
 @dataclass
 class Checkpoint:

@@ -8,6 +8,8 @@ import numpy as np
 from mtp_kernels.errors import MtpError
 from mtp_kernels.weights import Floats
 
+from .rope import Yarn
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -82,6 +84,7 @@ class ModelConfig:
     moe: MoeConfig | None = None
     gguf_order: bool = False  # rows are ordered as in GGUF; the recipe says which that affects
     multipliers: Multipliers = Multipliers()
+    yarn: Yarn | None = None  # from `rope.yarn`; it applies on top of `rope_stretch`, and in the head too
 
     @property
     def pairs_neighbours(self) -> bool:
@@ -94,21 +97,29 @@ class ModelConfig:
     def expert_layers(self) -> int:
         return sum(map(self.has_experts, range(len(self.recurrent))))
 
-    def of_head(self) -> "ModelConfig":
-        """The shape of its MTP head's body: one attention layer, with no multipliers."""
-        moe = self.moe and replace(self.moe, dense_layers=())
+    def of_head(self, experts: int = 0) -> "ModelConfig":
+        """The shape of its MTP head's body: one attention layer, with no multipliers.
+
+        `experts` is the head's own count, if known: pruning a trunk's experts often leaves the head's whole.
+        """
+        moe = self.moe and replace(self.moe, dense_layers=(), experts=experts or self.moe.experts)
         return replace(self, recurrent=(False,), moe=moe, multipliers=Multipliers())
 
     @property
     def frequencies(self) -> Floats:
         exponents = np.arange(0, self.rotated, 2, dtype=np.float32) / self.rotated
-        return np.asarray(1 / np.float32(self.rope_theta) ** exponents / (self.rope_stretch or 1), np.float32)
+        plain = 1 / np.float32(self.rope_theta) ** exponents / (self.rope_stretch or 1)
+        return np.asarray(plain / self.yarn.stretch(self.rope_theta, self.rotated) if self.yarn else plain, np.float32)
 
     def checked(self, origin: Path) -> "ModelConfig":
         gdn, moe = self.gated_delta, self.moe
         problems = {
             "query heads are not a multiple of key heads": self.heads % self.kv_heads,
             "RoPE's dimensions do not fit a head": not 0 < self.rotated <= self.head_size or self.rotated % 2,
+            "YaRN needs a RoPE base above 1": self.yarn and self.rope_theta <= 1,
+            "this family cannot use YaRN on a part of each head": (
+                self.yarn and self.rotated < self.head_size and not self.recipe.query_key_norms
+            ),
             "GDN value heads are not a multiple of key heads": gdn and gdn.value_heads % gdn.key_heads,
             "more experts are chosen than there are": moe and moe.top_k > moe.experts,
         }

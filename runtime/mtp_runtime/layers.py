@@ -65,6 +65,7 @@ class Attention:
             frequencies=config.frequencies,
             stored=stored,
             score_gain=config.multipliers.scores * config.head_size**0.5 if config.multipliers.scores else 1.0,
+            rotated_gain=config.yarn.attention_factor**2 if config.yarn else 1.0,
         )
         self._layer = ops.attention_layer(spec)
 

@@ -65,10 +65,21 @@ def trunk_schema(config: ModelConfig) -> dict[str, Spec]:
     return specs | {"norm": Spec("norm", (config.width,))} | ({} if config.tied else {"lm_head": table})
 
 
-def head_schema(config: ModelConfig) -> dict[str, Spec]:
-    """The tensors of an MTP head. A GGUF head may have its own `embed_tokens` and `lm_head` as well."""
+def head_schema(config: ModelConfig, experts: int = 0) -> dict[str, Spec]:
+    """The tensors of an MTP head. It may have its own `embed_tokens` and `lm_head` as well.
+
+    `experts` is the head's own count, where it may differ from the trunk's. A reader takes it from the shape of the
+    stored router, with `head_experts`; a writer from `HeadWeights.experts`.
+    """
     norms = dict.fromkeys(("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), Spec("norm", (config.width,)))
-    return {"fc": Spec("matrix", (config.width, 2 * config.width))} | norms | _layer(config.of_head(), 0)
+    return {"fc": Spec("matrix", (config.width, 2 * config.width))} | norms | _layer(config.of_head(experts), 0)
+
+
+def head_experts(config: ModelConfig, router_shape: tuple[int, ...]) -> int:
+    """A head's count of experts, from its stored router; 0, for the trunk's, if that shape cannot be a router's."""
+    return (
+        router_shape[0] if config.moe and len(router_shape) == 2 and config.moe.top_k <= router_shape[0] <= 4096 else 0
+    )
 
 
 def with_suffix(name: str) -> str:

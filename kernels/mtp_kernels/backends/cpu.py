@@ -83,6 +83,7 @@ class NativeOps(Ops):
         return _native.GatedDelta(*sizes, spec.tiled, spec.eps, *arrays)
 
     def attention_layer(self, spec: AttentionSpec) -> Handle:
+        spec = spec.folded()
         norms = [np.empty(0, np.float32) if norm is None else norm for norm in (spec.query_norm, spec.key_norm)]
         sizes = (spec.heads, spec.kv_heads, spec.size)
         layer = _native.Attention(

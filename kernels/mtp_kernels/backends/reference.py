@@ -183,6 +183,7 @@ class ReferenceOps(Ops):
         outputs = []
         for position, row in enumerate(q.reshape(len(q), spec.heads, -1), cache.length - len(q)):
             query = self._place(spec, row[:, : spec.size], spec.query_norm, position)
+            query[:, : 2 * len(spec.frequencies)] *= spec.rotated_gain
             scores = query.reshape(spec.kv_heads, -1, spec.size) @ keys[:, : position + 1].mT * spec.score_scale
             mixed = (_softmax(scores) @ values[:, : position + 1]).reshape(spec.heads, -1)
             outputs.append((mixed * _sigmoid(row[:, spec.size :]) if spec.gated else mixed).ravel())

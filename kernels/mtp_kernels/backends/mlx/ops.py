@@ -48,7 +48,7 @@ class MlxOps(Ops):
         return mixers.GatedDeltaLayer(spec, self.dtype)
 
     def attention_layer(self, spec: AttentionSpec) -> Handle:
-        return mixers.AttentionLayer(spec, self.dtype)
+        return mixers.AttentionLayer(spec.folded(), self.dtype)
 
     def gated_delta_state(self, layer: Handle) -> mixers.GatedDeltaState:
         return mixers.GatedDeltaState(layer)
