@@ -21,6 +21,7 @@ from mtp_runtime.savings import IN_MEMORY, Savings
 from mtp_runtime.streaming.budget import canonical_expert_cache, slots_for
 from mtp_runtime.streaming.experts import ExpertStream
 from mtp_runtime.target import Target
+from mtp_runtime.watch import watch
 
 from .head import Head
 from .predictors import HeadPredictor, ModelPredictor, Predictor
@@ -81,7 +82,9 @@ class Model:
     ) -> None:
         self.checkpoint = checkpoint
         self.kv_type = kv_type  # as it was asked for
-        self.target = Target(ops, checkpoint.config, checkpoint.tensors, savings)
+        arrays = (array for _, weight in checkpoint.weights() for array in weight.arrays)
+        files = watch(arrays, ops) if BACKENDS[ops.name].maps_weights or savings.stream else []
+        self.target = Target(ops, checkpoint.config, checkpoint.tensors, savings, files)
         self.head = Head(self.target, checkpoint.head, cheap_drafts) if checkpoint.head else None
         self.ops = ops
         self.lasting_policies: dict[Any, Any] = {}  # those that outlast a sequence, by what they were used with
@@ -105,9 +108,9 @@ class Model:
     def has_head(self) -> bool:
         return self.head is not None
 
-    def predictor(self) -> Predictor:
-        """Follows one sequence with this model, for a drafter that drafts with it."""
-        return ModelPredictor(self.target)
+    def predictor(self, target: "Model | None" = None) -> Predictor:
+        """Follows one sequence with this model, to draft for `target`, whose vocabulary may be padded otherwise."""
+        return ModelPredictor(self.target, (target or self).target.config.vocabulary)
 
     def head_predictor(self) -> Predictor:
         """Follows one sequence with the MTP head."""

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Array, Ids, Ops
 from mtp_kernels.weights import Floats
@@ -97,9 +99,13 @@ class HeadPredictor(Predictor):
 
 
 class ModelPredictor(Predictor):
-    def __init__(self, target: Target) -> None:
+    """Holds the committed tokens. It reads a token that only one of the two models has as token 0, and drafts none."""
+
+    def __init__(self, target: Target, vocabulary: int) -> None:
         super().__init__(target.ops, target.new_state())
         self._target = target
+        self._shared = min(vocabulary, target.config.vocabulary)
+        self._ids = None if vocabulary == self._shared else np.arange(self._shared, dtype=np.int32)
 
     def _last_row(self, tokens: Array, speculative: bool) -> Hidden:
         hidden = self._target.forward(tokens, self.state, speculative)
@@ -107,11 +113,18 @@ class ModelPredictor(Predictor):
 
     def read(self, tokens: Sequence[int], rows: Sequence[Hidden] = ()) -> None:
         while self.length < len(tokens):
-            self._last = self._last_row(self.ops.tokens(tokens[self.length : self.length + PREFILL_CHUNK]), False)
+            chunk = tokens[self.length : self.length + PREFILL_CHUNK]
+            self._last = self._last_row(self.ops.tokens([token * (token < self._shared) for token in chunk]), False)
 
     def predict(self, after: Sequence[Any] = ()) -> Prediction:
         hidden = self._last
         if after:  # all of them each time, as a recurrent layer can undo only one pass
             hidden = self._last_row(self.ops.join(as_tokens(self.ops, after)), True)
             self.state.commit(0)
-        return Prediction(lambda: self._target.greedy(hidden), lambda: (None, self._target.logits(hidden)[0]))
+        return Prediction(
+            lambda: self._best(hidden), lambda: (self._ids, self._target.logits(hidden)[0, : self._shared])
+        )
+
+    def _best(self, hidden: Hidden) -> Array:
+        best = self._target.greedy(hidden)
+        return best if self._shared == self._target.config.vocabulary else best * (best < self._shared)

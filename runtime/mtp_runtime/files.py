@@ -1,12 +1,13 @@
 """Reading users' small files, and writing so that a failure leaves nothing behind."""
 
+import glob
 import json
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,17 +59,32 @@ def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
+def _claim(scratch: Path) -> AbstractContextManager[object]:
+    """Locks a scratch folder, or raises OSError. The system lets go if this process is killed."""
+    import filelock
+
+    return filelock.FileLock(scratch / ".lock", blocking=False)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path. What is written there takes `path`'s place, unless the block fails."""
+    """Yields a scratch path. What is written there takes `path`'s place, unless the block fails.
+
+    It first removes what a killed process left of the same path.
+    """
+    prefix = f".{path.name}.partial-"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.partial-", dir=path.parent))
-        try:
+        for leftover in path.parent.glob(f"{glob.escape(prefix)}*/"):
+            with suppress(OSError), _claim(leftover):
+                shutil.rmtree(leftover)
+        with ExitStack() as stack:
+            scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=path.parent))
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            with suppress(OSError):  # some network file systems have no locks
+                stack.enter_context(_claim(scratch))
             yield scratch / path.name
             (scratch / path.name).replace(path)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
     except OSError as error:
         culprit = f" ({error.filename})" if error.filename and ".partial-" not in str(error.filename) else ""
         raise MtpError(f"cannot write {path}: {error.strerror}{culprit}; check free space and permissions") from error

@@ -35,9 +35,6 @@ class ExpertSource(Protocol):
 
     def traffic(self) -> Traffic: ...
 
-    def check(self) -> None:
-        """Raises if the weights have changed under the model."""
-
     def release_embedding(self) -> None: ...
 
 

@@ -1,6 +1,6 @@
 """The model whose output is wanted."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from mtp_kernels.ops import Array, Handle, Ops
 from mtp_kernels.weights import Floats
@@ -10,10 +10,19 @@ from .layers import Decoder, Hidden
 from .savings import IN_MEMORY, Savings, Traffic
 from .schema import Tensors
 from .state import Batch, State
+from .watch import WatchedFile
 
 
 class Target:
-    def __init__(self, ops: Ops, config: ModelConfig, tensors: Tensors, savings: Savings = IN_MEMORY) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        config: ModelConfig,
+        tensors: Tensors,
+        savings: Savings = IN_MEMORY,
+        files: Sequence[WatchedFile] = (),
+    ) -> None:
+        self._files = files  # those that it goes on reading
         self.ops = ops
         self.config = config
         self.savings = savings
@@ -28,7 +37,12 @@ class Target:
         """Running totals, the head's included, if experts are streamed."""
         return self.savings.stream.traffic() if self.savings.stream else None
 
+    def _check_files(self) -> None:
+        for file in self._files:
+            file.check()
+
     def embed(self, weight: Handle, tokens: Array) -> Array:
+        self._check_files()
         rows = self.ops.embed(weight, tokens)
         if self.savings.stream:
             self.savings.stream.release_embedding()
@@ -45,8 +59,7 @@ class Target:
     def _output(self, operation: Callable[[Array, Handle], Array], hidden: Hidden) -> Array:
         self.ops.enter("lm_head")
         result = operation(hidden.normed, self.lm_head)
-        if self.savings.stream:
-            self.savings.stream.check()
+        self._check_files()
         return result
 
     def greedy(self, hidden: Hidden) -> Array:

@@ -109,7 +109,7 @@ def test_a_file_that_shrinks_gives_an_error_and_no_crash(tiny_model, tmp_path, b
     """
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
     ended = subprocess.run([sys.executable, "-c", script, folder, backend], capture_output=True, text=True)
-    assert (ended.returncode, ended.stdout.count("shrank while its experts were streamed")) == (0, 2), ended.stderr
+    assert (ended.returncode, ended.stdout.count("shrank while the model was loaded")) == (0, 2), ended.stderr
 
 
 def test_a_failed_read_leaves_no_wrong_expert_in_a_slot(tiny_model, monkeypatch):

@@ -8,4 +8,4 @@ class ModelDrafter(ChainDrafter):
     takes_draft_model = True
 
     def __init__(self, model: Model, draft_model: Model) -> None:
-        super().__init__(model, draft_model.predictor())
+        super().__init__(model, draft_model.predictor(model))

@@ -1,7 +1,8 @@
 """Checkpoints on the Hugging Face Hub: which files are needed, and getting them."""
 
+import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,7 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from mtp_kernels.errors import MtpError
+from mtp_kernels.errors import MtpError, MtpWarning
 
 from ..files import read_json
 from ..keys import Keys
@@ -131,44 +132,60 @@ def _weight_files(folder: Path, present: Collection[str], purpose: Purpose) -> l
     return shard_names(folder, present, lambda name: not is_vision(name)) + ([sidecar] if sidecar else [])
 
 
+def _chosen_gguf(source: HubId, present: list[str], purpose: Purpose) -> str:
+    """The GGUF file that is meant, or nothing if the model is in safetensors."""
+    has_safetensors = any(name.endswith(".safetensors") for name in present)
+    if not source.gguf and (has_safetensors or not gguf_models(present)):
+        return ""
+    return choose_gguf(present, source.gguf, purpose == "head", source.repo, f"name one as {source.repo}:NAME")
+
+
+def _from_cache(source: HubId, purpose: Purpose) -> Path:
+    folder = _cached(source)
+    return folder / _chosen_gguf(source, [path.relative_to(folder).as_posix() for path in folder.rglob("*")], purpose)
+
+
 def fetch(source: HubId, purpose: Purpose, sketch_in: Path | None = None) -> Path:
     """A local folder or GGUF file. With `sketch_in`, weights are not downloaded but sketched there."""
     with _explained(source):
-        listing = _listing(source)
-        folder = None if listing is not None else _cached(source)
-        present = [p.relative_to(folder).as_posix() for p in folder.rglob("*")] if folder else listing or []
-        has_safetensors = any(name.endswith(".safetensors") for name in present)
-        chosen = ""
-        if source.gguf or (gguf_models(present) and not has_safetensors):
-            chosen = choose_gguf(
-                present, source.gguf, purpose == "head", source.repo, f"name one as {source.repo}:NAME"
-            )
-        if listing is None:
-            return _cached(source) / chosen
+        try:
+            listing = _listing(source)
+            return _from_cache(source, purpose) if listing is None else _from_hub(source, listing, purpose, sketch_in)
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            with suppress(MtpError):
+                if (cached := _from_cache(source, purpose)).is_file() or any(cached.glob("*.safetensors")):
+                    status = getattr(getattr(error, "response", None), "status_code", "with an error")
+                    notice = f"the Hugging Face Hub answered {status} for {source.repo}, so its cached copy is used"
+                    warnings.warn(notice, MtpWarning, stacklevel=2)
+                    return cached
+            raise
 
-        small: list[str] = []
-        if chosen:
-            beside = head_file_for(chosen, present)
-            weights = split_parts(chosen) + (split_parts(beside) if beside else [])
-        elif "config.json" not in present:
-            raise MtpError(f"{source.repo} has no config.json and no GGUF file; name a repository that holds a model")
-        else:
-            small = [name for name in ("config.json", INDEX) if name in present]
-            weights = _weight_files(_download(source, small), present, purpose)
-            extras = (
-                *TOKENIZER_FILES,
-                "generation_config.json",
-                *(() if "tokenizer.json" in present else VOCABULARY_FILES),
-            )
-            small += [name for name in present if purpose == "everything" or (purpose == "model" and name in extras)]
-        if not weights:
-            wanted = "MTP head" if purpose == "head" else "safetensors weights"
-            raise MtpError(f"{source.repo} holds no {wanted}; name another repository")
-        if sketch_in is None:
-            return _download(source, dict.fromkeys(small + weights)) / chosen
-        sketch_in.mkdir(parents=True, exist_ok=True)
-        for name in small:
-            (sketch_in / name).symlink_to(_download(source, [name]) / name)
-        for name in weights:
-            _sketch(source, name, sketch_in)
-        return sketch_in / chosen
+
+def _from_hub(source: HubId, present: list[str], purpose: Purpose, sketch_in: Path | None) -> Path:
+    chosen = _chosen_gguf(source, present, purpose)
+    small: list[str] = []
+    if chosen:
+        beside = head_file_for(chosen, present)
+        weights = split_parts(chosen) + (split_parts(beside) if beside else [])
+    elif "config.json" not in present:
+        raise MtpError(f"{source.repo} has no config.json and no GGUF file; name a repository that holds a model")
+    else:
+        small = [name for name in ("config.json", INDEX) if name in present]
+        weights = _weight_files(_download(source, small), present, purpose)
+        extras = (
+            *TOKENIZER_FILES,
+            "generation_config.json",
+            *(() if "tokenizer.json" in present else VOCABULARY_FILES),
+        )
+        small += [name for name in present if purpose == "everything" or (purpose == "model" and name in extras)]
+    if not weights:
+        wanted = "MTP head" if purpose == "head" else "safetensors weights"
+        raise MtpError(f"{source.repo} holds no {wanted}; name another repository")
+    if sketch_in is None:
+        return _download(source, dict.fromkeys(small + weights)) / chosen
+    sketch_in.mkdir(parents=True, exist_ok=True)
+    for name in small:
+        (sketch_in / name).symlink_to(_download(source, [name]) / name)
+    for name in weights:
+        _sketch(source, name, sketch_in)
+    return sketch_in / chosen

@@ -1,14 +1,17 @@
 """A mixture-of-experts layer whose routed experts are read while it computes."""
 
+import os
+import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import numpy as np
 
+from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Array, Mlp, Moe, Ops
 from mtp_kernels.weights import Stack
 
@@ -27,10 +30,11 @@ class ExpertStream:
     def __init__(self, checkpoint: Checkpoint, ops: Ops, slots: int, file_cache: bool = True) -> None:
         self.ops, self.slots = ops, slots
         self.readers = ThreadPoolExecutor(_READERS, "mtp-experts")
+        self._process, self._in_use = os.getpid(), threading.Lock()
         self.totals = Traffic()
         arrays = (array for _, weight in checkpoint.weights() for array in weight.arrays)
         mapped = {id(place.mapping): place for place in joined(arrays)}
-        self._files = {key: WeightFile(place, ops, file_cache) for key, place in mapped.items()}
+        self._files = {key: WeightFile(place, file_cache) for key, place in mapped.items()}
         self._sparse = joined(checkpoint.sparse_arrays(experts=False))
 
     def file_of(self, place: Place) -> WeightFile:
@@ -42,9 +46,15 @@ class ExpertStream:
     def traffic(self) -> Traffic:
         return replace(self.totals)
 
-    def check(self) -> None:
-        for file in self._files.values():
-            file.check()
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Gives the caller the slots and the readers to itself. A forked process needs readers of its own."""
+        if self._process != os.getpid():
+            if self._in_use.locked():
+                raise MtpError("this process was forked while another thread was using the model; load it again here")
+            self._process, self.readers = os.getpid(), ThreadPoolExecutor(_READERS, "mtp-experts")
+        with self._in_use:
+            yield
 
     def release_embedding(self) -> None:
         """Takes the embedding out of resident memory: a token needs one row of it, but the kernel maps far more."""
@@ -104,7 +114,8 @@ class StreamedExperts:
             pairs.setdefault(expert, []).append(pair)
         results, order = [], []
         # The last rows' experts come last, so that they are the ones left in the slots.
-        with closing(self._arrivals(sorted(pairs, key=lambda expert: pairs[expert][-1]))) as arrivals:  # type: ignore[type-var]
+        wanted = sorted(pairs, key=lambda expert: pairs[expert][-1])
+        with self._stream.exclusive(), closing(self._arrivals(wanted)) as arrivals:  # type: ignore[type-var]
             next(arrivals)
             shared = None
             if weights.shared:

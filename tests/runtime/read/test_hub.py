@@ -34,6 +34,8 @@ class Hub(BaseHTTPRequestHandler):
         route = re.fullmatch(
             r"(/api/models)?/org/([^/]+)(?:/(?:revision|resolve)/([^/]+))?/?(.*)", unquote(urlsplit(self.path).path)
         )
+        if status := self.server.failing.get("api" if route and route[1] else "files"):
+            return self.reply(status)
         if not route or not (self.server.root / route[2]).is_dir():
             return self.reply(404, X_Error_Code="RepoNotFound")
         api, repo, revision, name = route.groups()
@@ -59,11 +61,11 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tiny_model, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.root, server.sent = tmp_path / "hub", {}
+    server.root, server.sent, server.failing = tmp_path / "hub", {}, {}
     (tiny.sharded(tiny_model(), server.root / "model") / "pytorch_model.bin").write_text("unwanted")
     shutil.copytree(server.root / "model", server.root / "gated")
     tiny.rewritten(
-        tiny_model(), server.root / "fp8", config=lambda c: c | {"quantization_config": {"quant_method": "fp8"}}
+        tiny_model(), server.root / "gptq", config=lambda c: c | {"quantization_config": {"quant_method": "gptq"}}
     )
     (server.root / "gguf").mkdir()
     for bits in (4, 8):
@@ -96,6 +98,19 @@ def test_only_needed_files_are_fetched_and_they_then_work_offline(hub):
     assert json.loads(offline.stdout)["token_ids"] == json.loads(online.stdout)["token_ids"]
 
 
+@pytest.mark.slow
+def test_a_cached_model_loads_whatever_the_hub_answers(hub):
+    hub.failing = {"api": 403}
+    assert "cannot get org/model" in hub.generate("org/model").stderr
+    hub.failing = {}
+    wanted = json.loads(hub.generate("org/model").stdout)["token_ids"]
+    for hub.failing in (*({"api": status, "files": status} for status in (401, 403, 429, 503)), {"files": 403}):
+        found = hub.generate("org/model")
+        assert json.loads(found.stdout)["token_ids"] == wanted, found.stderr
+        assert "api" not in hub.failing or f"answered {hub.failing['api']}" in found.stderr
+    assert json.loads(hub.run("inspect", "org/model").stdout)["has_head"]
+
+
 def test_a_head_takes_only_its_own_shard(hub, tiny_model):
     assert hub.generate(tiny_model("moe", 4), "--head", "org/model").returncode == 0
     assert [name for name in hub.sent if name.endswith(".safetensors")] == [
@@ -122,7 +137,7 @@ def test_inspect_reads_headers_without_downloading_weights(hub):
         ("org/absent", {}, "neither a local path nor a model"),
         ("org/model@v9", {}, "no revision 'v9'"),
         ("org/model", {"HF_HUB_OFFLINE": "1"}, "offline"),
-        ("org/fp8", {}, "FP8"),
+        ("org/gptq", {}, "GPTQ"),
     ],
 )
 def test_each_failure_has_its_own_message(hub, model, variables, words):

@@ -1,5 +1,7 @@
 """The operations' contract on MLX."""
 
+import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ...errors import MtpError
 from ...ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops
 from ...weights import Floats, Stack
 from . import mixers
@@ -14,13 +17,21 @@ from .weights import device_matrix
 
 _SORT_FROM = 64  # (row, expert) pairs; from here on, gathering in expert order repays the sort
 
+_PROCESS = os.getpid()
+
+
+def _refuse_fork() -> None:
+    if os.getpid() != _PROCESS:  # MLX's own threads are gone, so it would wait for ever
+        raise MtpError("MLX cannot run in a forked process; use the spawn start method, or backend='cpu'")
+
 
 class MlxOps(Ops):
     name = "mlx"
     lazy = True
 
     def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
+        _refuse_fork()
+        self.dtype, self._thread = dtype, threading.get_ident()
         on_gpu = mx.default_device() == mx.gpu
         self.simd = ("metal" if mx.metal.is_available() else "mlx-gpu") if on_gpu else "mlx-cpu"
 
@@ -84,10 +95,15 @@ class MlxOps(Ops):
     @contextmanager
     def running(self) -> Iterator[None]:
         """Wires the weights into memory, without which macOS pages a large model in and out."""
+        _refuse_fork()
         limit = self.working_set
         previous = None if limit is None else mx.set_wired_limit(limit)
         try:
             yield
+        except RuntimeError as error:
+            if threading.get_ident() == self._thread:
+                raise
+            raise MtpError(f"MLX failed in this thread ({error}); use the model in the one that loaded it") from error
         finally:
             mx.synchronize()  # queued work must not run into the next timed trial, or under a changed limit
             if previous is not None:
