@@ -22,11 +22,14 @@ class ChatPrompt(NamedTuple):
 
 
 def chat_prompt(
-    tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], most: int | None = None
 ) -> ChatPrompt:
-    """The prompt. Its borders come from what the template makes of the conversations that may come next."""
-    text = tokenizer.render(messages, variables)
-    ids, ends = tokenizer.encode_with_ends(text)
+    """The prompt. Its borders come from what the template makes of the conversations that may come next.
+
+    Pass the context as `most`: more tokens than that raise `PromptTooLong` before all is tokenized.
+    """
+    text = tokenizer.render(messages, variables, most)
+    ids, ends = tokenizer.encode_with_ends(text, most)
     reply, question = {"role": "assistant", "content": "\x01"}, {"role": "user", "content": "\x01"}
     system = [message for message in messages[:1] if message["role"] == "system"]
     shared = []

@@ -49,7 +49,8 @@ class Session:
         self._start("Hello")  # so that a bad setting shows before the first question
 
     def _start(self, question: str) -> tuple[Reply, list[int]]:
-        prompt = chat_prompt(self._tokenizer, [*self._messages, {"role": "user", "content": question}], self._variables)
+        messages = [*self._messages, {"role": "user", "content": question}]
+        prompt = chat_prompt(self._tokenizer, messages, self._variables, self._model.checkpoint.config.context)
         generation = Generation(self._model, prompt.ids, **self._options)
         return Reply(generation, self._tokenizer, Dialect(reasoning=prompt.reasoning)), prompt.borders
 

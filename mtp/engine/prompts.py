@@ -5,9 +5,11 @@ from typing import Any
 
 from mtp_kernels.errors import MtpError
 from mtp_runtime.checkpoint import Checkpoint
-from mtp_runtime.tokenizer import Tokenizer
+from mtp_runtime.tokenizer import PromptTooLong, Tokenizer
 
 from ..model import checked_ids
+
+MOST_TO_CUT = 2**20  # tokens of a prompt that its caller will cut down to the context
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
@@ -24,16 +26,24 @@ def encode(
     raw: bool = False,
     thinking: bool | None = None,
     variables: Mapping[str, Any] | None = None,
+    most: int | None = None,
 ) -> Any:
-    """Text or messages as ids. Anything else is left as it is."""
+    """Text or messages as ids. Anything else is left as it is.
+
+    More than `most` tokens, by default the model's context, raise `PromptTooLong` before all is tokenized.
+    A caller that cuts the prompt afterwards passes `MOST_TO_CUT`.
+    """
+    most = checkpoint.config.context if most is None else most
     if isinstance(prompt, str):
-        if not (prompt if raw else prompt.strip()):
+        if not prompt or (prompt.isspace() and not raw):
             raise MtpError("the prompt is empty; give some text")
         if raw:
-            return tokenizer_of(checkpoint).encode(prompt)
+            return tokenizer_of(checkpoint).encode(prompt, most=most)
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-        return tokenizer_of(checkpoint).chat(prompt, thinking, variables)
+        return tokenizer_of(checkpoint).chat(prompt, thinking, variables, most)
+    if isinstance(prompt, Sequence) and len(prompt) > most:
+        raise PromptTooLong.in_tokens(most, len(prompt))
     return prompt
 
 

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_runtime.checkpoint import Checkpoint
+from mtp_runtime.tokenizer import PromptTooLong
 
 from ..engine.prompts import encode
 from ..prompt_files import read_prompts
@@ -65,10 +66,15 @@ class FilePrompts:
         tokenizer = checkpoint.tokenizer
         if tokenizer is None:
             raise MtpError(f"{checkpoint.path} has no tokenizer; add its tokenizer.json, or drop --prompts")
-        listed = read_prompts(path)
-        encoded = {tuple(encode(checkpoint, p.content, raw or p.raw, thinking, p.variables)) for p in listed}
         limit = min(_LONGEST_PROMPT, checkpoint.config.context * 3 // 4)
-        prompts = sorted(ids for ids in encoded if 0 < len(ids) <= limit)
+        encoded, left_out = set[tuple[int, ...]](), 0
+        for prompt in read_prompts(path):
+            try:
+                ids = encode(checkpoint, prompt.content, raw or prompt.raw, thinking, prompt.variables, limit)
+                encoded.add(tuple(ids))
+            except PromptTooLong:
+                left_out += 1
+        prompts = sorted(filter(None, encoded))
         if len(prompts) < LEAST_PROMPTS:
             raise MtpError(
                 f"too little data: {path} has {len(prompts)} distinct prompts of up to {limit} tokens; give at least "
@@ -76,7 +82,7 @@ class FilePrompts:
             )
         if max(map(max, prompts)) >= checkpoint.config.vocabulary:
             raise MtpError(f"the tokenizer of {checkpoint.path} gives ids that the model lacks; use its own tokenizer")
-        if left_out := len(encoded) - len(prompts):
+        if left_out:
             warnings.warn(f"{left_out} prompts of {path} are over {limit} tokens and unused", MtpWarning, stacklevel=2)
         self.identity = digest(prompts)
         random.Random(seed).shuffle(prompts)

@@ -1,15 +1,12 @@
 """Text to ids and back, and the chat template.
 
-It uses `tokenizers` and Jinja directly: importing transformers takes longer than loading a model.
+It uses `tokenizers` directly: importing transformers takes longer than loading a model.
 """
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
@@ -26,6 +23,9 @@ TOKENIZER_FILES = (
     "chat_template.json",
 )
 VOCABULARY_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")  # without tokenizer.json
+MAX_CHARACTERS = 2**24  # of a prompt: 64 for each token of a 262,144-token context
+_PIECE, _OVERLAP = 2**14, 2**9  # characters, in which a long text is counted
+_SEAM = 8  # tokens by which the count of a piece may be too high
 _TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>")  # fine-tunes and GGUF files often name only one
 # Byte-level vocabularies write the printable bytes as themselves, and the rest as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -34,15 +34,26 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class _Refusal(Exception):
-    """A template's own objection to the messages."""
+class PromptTooLong(MtpError):
+    """A prompt has more tokens than its caller has room for, or more characters than any prompt may."""
+
+    @classmethod
+    def in_tokens(cls, most: int, count: int | None = None) -> "PromptTooLong":
+        tokens = count or f"over {most}"
+        return cls(f"the prompt has {tokens} tokens, beyond the model's context of {most}; shorten it")
+
+    @classmethod
+    def in_characters(cls) -> "PromptTooLong":
+        return cls(f"the prompt is over the limit of {MAX_CHARACTERS:,} characters; shorten it")
 
 
-def _template_error(message: str) -> NoReturn:
-    raise _Refusal(message)
+def _line(error: Exception) -> str:
+    return " ".join(str(error)[:300].split()) or type(error).__name__
 
 
 class Tokenizer:
+    """Given `most`, its methods raise `PromptTooLong` for more tokens than that, having read little more."""
+
     def __init__(self, backend: Any, template: str | None, special: Mapping[str, str], origin: Path) -> None:
         self.backend = backend
         self.template = template
@@ -51,19 +62,41 @@ class Tokenizer:
         ends = (backend.token_to_id(text) for text in (*_TURN_ENDS, self.special.get("eos_token", "")))
         self.stop_ids = frozenset(token for token in ends if token is not None)
 
-    def _encoding(self, text: str, add_special: bool) -> Any:
+    def _is_surely_over(self, text: str, most: int) -> bool:
+        """Counts tokens piece by piece. Each piece is read after the end of the last, whose own count is taken off,
+        so that a word which is cut in two counts as it does whole."""
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            before = text[max(0, start - _OVERLAP) : start]
+            both = [before + text[start : start + _PIECE], before]
+            longer, shorter = self.backend.encode_batch_fast(both, add_special_tokens=False)
+            if (count := count + len(longer) - len(shorter) - _SEAM) > most:
+                return True
+        return False
+
+    def _encoding(self, text: str, add_special: bool, most: int | None) -> Any:
+        if len(text) > MAX_CHARACTERS:
+            raise PromptTooLong.in_characters()
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError as error:
             raise MtpError("the prompt is not valid Unicode; pass it as UTF-8") from error
-        return self.backend.encode(text, add_special_tokens=add_special)
+        if size <= _PIECE:
+            encoding = self.backend.encode(text, add_special_tokens=add_special)
+        elif most is not None and size > most and self._is_surely_over(text, most):
+            raise PromptTooLong.in_tokens(most)
+        else:  # only a batch lets other threads run meanwhile
+            [encoding] = self.backend.encode_batch([text], add_special_tokens=add_special)
+        if most is not None and len(encoding) > most:
+            raise PromptTooLong.in_tokens(most, len(encoding))
+        return encoding
 
-    def encode(self, text: str, add_special: bool = True) -> list[int]:
-        return list(self._encoding(text, add_special).ids)
+    def encode(self, text: str, add_special: bool = True, most: int | None = None) -> list[int]:
+        return list(self._encoding(text, add_special, most).ids)
 
-    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
+    def encode_with_ends(self, text: str, most: int | None = None) -> tuple[list[int], list[int]]:
         """A rendered chat's ids, and where in the text each ends."""
-        encoding = self._encoding(text, add_special=False)
+        encoding = self._encoding(text, False, most)
         return list(encoding.ids), [end for _, end in encoding.offsets]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -89,40 +122,44 @@ class Tokenizer:
         stream = DecodeStream(skip_special_tokens=False)
         return [stream.step(self.backend, token) or "" for token in ids]
 
-    @cached_property
-    def _compiled(self) -> Any:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-        helpers = {"raise_exception": _template_error, "strftime_now": lambda form: datetime.now().strftime(form)}
-        return sandbox.from_string(self.template or "", helpers)
-
-    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], most: int | None = None
+    ) -> str:
         """The text that asks for the assistant's next turn. `variables` are the template's, such as `tools`."""
+        from .templates import Overflow, Refusal, characters, rendered
+
         if self.template is None:
             raise MtpError(f"{self.origin} has no chat template; use --raw to send the prompt as it is")
         if variables.get("tools") and "tools" not in self.template:
             raise MtpError(f"the chat template of {self.origin} has no place for tools; leave them out")
+        if most is not None and len(messages) > most:
+            raise PromptTooLong.in_tokens(most)
+        if characters([messages, variables], MAX_CHARACTERS) > MAX_CHARACTERS:
+            raise PromptTooLong.in_characters()
         try:
-            fixed = {**self.special, "messages": messages, "add_generation_prompt": True}
-            return str(self._compiled.render({**variables, **fixed}))
-        except _Refusal as error:
-            raise MtpError(f"the chat template refuses these messages ({error}); change them") from None
+            return rendered(self.template, messages, {**self.special, **variables}, MAX_CHARACTERS)
+        except Refusal as error:
+            raise MtpError(f"the chat template refuses these messages ({_line(error)}); change them") from None
+        except Overflow:
+            raise MtpError(
+                f"the chat template of {self.origin} makes over {MAX_CHARACTERS:,} characters; "
+                "shorten the prompt, repair the template or use --raw"
+            ) from None
         except Exception as error:  # a template can fail in any way
-            raise MtpError(f"the chat template of {self.origin} failed ({error}); repair it or use --raw") from error
+            raise MtpError(
+                f"the chat template of {self.origin} failed ({_line(error)}); repair it or use --raw"
+            ) from error
 
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         thinking: bool | None = None,
         variables: Mapping[str, Any] | None = None,
+        most: int | None = None,
     ) -> list[int]:
         """The rendered chat's ids. `thinking=None` leaves it to the variables and the template."""
         switch = {} if thinking is None else {"enable_thinking": thinking}
-        return self.encode(self.render(messages, {**(variables or {}), **switch}), add_special=False)
+        return self.encode(self.render(messages, {**(variables or {}), **switch}, most), False, most)
 
 
 class Detokenizer:
