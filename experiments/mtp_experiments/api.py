@@ -10,6 +10,7 @@ import pandas as pd
 from mtp_runtime.files import replacing
 
 from .planning.config_file import load_config, take_plugins
+from .planning.given_records import take_records
 from .planning.plan import Plan
 from .running.divergence import Study
 from .running.sweep import Sweep
@@ -30,10 +31,10 @@ def run_sweep(config: str | os.PathLike[str] | None = None, **settings: Any) -> 
     Args:
         config: A YAML file.
         settings: Any of that file's keys, such as `block_size=[2, 3]`. They override it. `drafter`, `verifier` and
-            `policy` also take your own classes and functions.
+            `policy` also take your own classes and functions, and `prompts` a data frame or a list of records.
     """
-    plugins = take_plugins(settings)
-    plan = Plan(load_config(None if config is None else Path(config), settings, plugins), plugins)
+    plugins, records = take_plugins(settings), take_records(settings)
+    plan = Plan(load_config(None if config is None else Path(config), settings, plugins), plugins, records=records)
     return Sweep(plan).run(save_plots)
 
 
@@ -48,6 +49,7 @@ def diverge(config: str | os.PathLike[str] | None = None, *, arms: Sequence[int]
     Args:
         arms: The numbers of two arms, from 1, to compare those alone.
     """
-    plugins = take_plugins(settings)
-    study = Study(load_config(None if config is None else Path(config), settings, plugins), plugins, arms)
+    plugins, records = take_plugins(settings), take_records(settings)
+    loaded = load_config(None if config is None else Path(config), settings, plugins)
+    study = Study(loaded, plugins, arms, records=records)
     return Divergence(*map(pd.DataFrame, study.run()))

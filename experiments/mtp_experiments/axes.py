@@ -11,7 +11,7 @@ from mtp.settings import LOADING, MAX_BLOCK_SIZE, MODEL, PROMPTING, SAMPLING, SP
 
 class _PromptAxes(TypedDict):
     prompts: Annotated[
-        str | None, Setting(None, "A JSON Lines, CSV or text file. Default: 24 bundled prompts.", metavar="FILE")
+        str | None, Setting(None, "A JSON, Parquet, CSV or text file. Default: 24 bundled prompts.", metavar="FILE")
     ]
     context_length: Annotated[int | None, Setting(None, "Pad or cut each prompt to this many tokens.", 1)]
 
@@ -24,6 +24,9 @@ class _Study(TypedDict):
     """What holds for the whole sweep."""
 
     derive_sibling: Annotated[bool, Setting(False, "Also run the model's FP16 cast.")]
+    prompt_field: Annotated[
+        str | None, Setting(None, "The field or column that holds the prompt. Default: a usual one.", metavar="NAME")
+    ]
     sample: Annotated[int | None, Setting(None, "Keep this many prompts, each category in proportion.", 1)]
     max_turns: Annotated[int | None, Setting(None, "Of a prompt with several turns. Default: all.", 1)]
     repeats: Annotated[int, Setting(1, "Trials per prompt and arm.", 1, 10_000)]

@@ -62,13 +62,20 @@ def _is_held_out(index: int) -> bool:
 
 
 class FilePrompts:
-    def __init__(self, checkpoint: Checkpoint, path: Path, seed: int, raw: bool, thinking: bool | None) -> None:
-        tokenizer = checkpoint.tokenizer
-        if tokenizer is None:
-            raise MtpError(f"{checkpoint.path} has no tokenizer; add its tokenizer.json, or drop --prompts")
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        path: Path,
+        seed: int,
+        raw: bool,
+        thinking: bool | None,
+        prompt_field: str | None = None,
+    ) -> None:
         limit = min(_LONGEST_PROMPT, checkpoint.config.context * 3 // 4)
         encoded, left_out = set[tuple[int, ...]](), 0
-        for prompt in read_prompts(path):
+        for prompt in read_prompts(path, prompt_field):
+            if checkpoint.tokenizer is None and not prompt.is_ids:
+                raise MtpError(f"{checkpoint.path} has no tokenizer; add its tokenizer.json, or drop --prompts")
             try:
                 ids = encode(checkpoint, prompt.content, raw or prompt.raw, thinking, prompt.variables, limit)
                 encoded.add(tuple(ids))
@@ -80,8 +87,8 @@ class FilePrompts:
                 f"too little data: {path} has {len(prompts)} distinct prompts of up to {limit} tokens; give at least "
                 f"{LEAST_PROMPTS} (thousands are better), or drop --prompts and the model writes its own"
             )
-        if max(map(max, prompts)) >= checkpoint.config.vocabulary:
-            raise MtpError(f"the tokenizer of {checkpoint.path} gives ids that the model lacks; use its own tokenizer")
+        if min(map(min, prompts)) < 0 or max(map(max, prompts)) >= checkpoint.config.vocabulary:
+            raise MtpError(f"{path} gives ids that the model lacks; use the ids or the tokenizer of {checkpoint.path}")
         if left_out:
             warnings.warn(f"{left_out} prompts of {path} are over {limit} tokens and unused", MtpWarning, stacklevel=2)
         self.identity = digest(prompts)

@@ -45,7 +45,9 @@ def train_head(settings: TrainingSettings, say: Callable[[str], None] = lambda l
     checkpoint = _open(settings)
     form = (settings.seed, settings.raw, settings.thinking)
     questions: Questions = (
-        FilePrompts(checkpoint, settings.prompts, *form) if settings.prompts else WrittenPrompts(checkpoint, *form)
+        FilePrompts(checkpoint, settings.prompts, *form, settings.prompt_field)
+        if settings.prompts
+        else WrittenPrompts(checkpoint, *form)
     )
     start = checkpoint.head
     source = {

@@ -31,6 +31,7 @@ class TrainingSettings:
     threads: int | None
     seed: int
     head_norms: str
+    prompt_field: str | None = None
 
     def __post_init__(self) -> None:
         for flag, value in (("--minutes", self.minutes), ("--learning-rate", self.learning_rate)):
@@ -38,5 +39,7 @@ class TrainingSettings:
                 raise MtpError(f"{flag} must be a positive number, not {value}")
         if not 0 < self.data_share < 1:
             raise MtpError(f"--data-share must lie between 0 and 1, not {self.data_share}")
+        if self.prompt_field and not self.prompts:
+            raise MtpError("--prompt-field names a field of a prompt file, and there is none; give one with --prompts")
         if self.head and self.fresh:
             raise MtpError("--head starts from a head and --fresh from none; drop one of them")

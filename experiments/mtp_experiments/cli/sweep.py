@@ -65,5 +65,7 @@ def sweep(
     assert planned.out
     listing.show_run(trials, planned.out, profile, json)
     if failed := int((trials.status == "failed").sum()):
+        if trials.traceback.notna().any():
+            note("each failure's whole traceback is in the `traceback` column of trials.parquet")
         note(f"error: {failed} of {len(trials)} trials failed; to retry them, add --out {planned.out}")
         raise typer.Exit(1)

@@ -19,7 +19,7 @@ from .flags import SETTINGS, Config, override
 app = new_app()
 _OF_DIVERGE = (
     *("block_size", "model", "head", "derive_sibling", "prompts", "categories", "sample", "max_tokens", "raw"),
-    *("drafter", "backend", "dtype", "threads"),
+    *("prompt_field", "drafter", "backend", "dtype", "threads"),
 )
 JSON_VERSION = 1
 Run = Annotated[Path, Argument(metavar="RUN", help="The folder that a sweep wrote.")]

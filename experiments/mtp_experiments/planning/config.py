@@ -1,5 +1,6 @@
 """A sweep's config: the forms that each of its settings may take in YAML, and their JSON Schema."""
 
+import functools
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -9,10 +10,10 @@ from mtp import MtpError
 from mtp.settings import MODEL, Setting
 
 from ..axes import AXES, CATEGORIES, STUDY
+from .numbers import DECIMAL_COMMA, refuse_unclear_text, whole
 
 FORMAT_VERSION = 1
 MAX_ARMS, MAX_TRIALS = 1_000, 1_000_000
-_THOUSANDS = re.compile(r"[1-9](,\d{3})+|(16,384|32,768|65,536|131,072|262,144)|\d{1,3}(,0\d\d)+")
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -28,19 +29,24 @@ def _listed(value: Any) -> Any:
     return values
 
 
-def _split(value: Any) -> Any:
+def _split(value: Any, kind: type = str) -> Any:
     """As `_listed`, but `2, 3` is two values."""
-    if any(isinstance(v, str) and _THOUSANDS.fullmatch(v.strip()) for v in _listed(value)):
-        raise ValueError("that could be one number or several; leave out the comma, or put a space after it")
-    words = [v.strip("[] ").replace(",", " ").split() if isinstance(v, str) else [v] for v in _listed(value)]
-    return _listed([word for some in words for word in some])
+    words: list[Any] = []
+    for item in _listed(value):
+        if isinstance(item, str):
+            refuse_unclear_text(item, kind)
+        words += item.strip("[] ").replace(",", " ").split() if isinstance(item, str) else [item]
+        if len(words) > MAX_ARMS:
+            break
+    return _listed(words)
 
 
 def _sizes(value: Any) -> Any:
     """As `_split`, but `2 GB` is one value."""
-    return _split(
-        [re.sub(r"(?i)(?<=\d) +(?=[kmgt]i?b?\b)", "", v) if isinstance(v, str) else v for v in _listed(value)]
-    )
+    sizes = [re.sub(r"(?i)(?<=\d) +(?=[kmgt]i?b?\b)", "", v) if isinstance(v, str) else v for v in _listed(value)]
+    if any(isinstance(size, str) and re.fullmatch(r"(?i)\d+,\d[kmgt]i?b?", size.strip()) for size in sizes):
+        raise ValueError(DECIMAL_COMMA)
+    return _split(sizes, int)
 
 
 def _cache(value: Any) -> Any:
@@ -76,6 +82,7 @@ def _value(setting: Setting) -> Any:
     if setting.kind in (int, float):
         bounds = Field() if setting.least is None else Field(ge=setting.least, le=setting.most or 2**31)
         kind = Annotated[kind, bounds, BeforeValidator(_not_a_switch)]
+        kind = Annotated[kind, BeforeValidator(whole)] if setting.kind is int else kind
     return kind | None if setting.nullable else kind
 
 
@@ -84,7 +91,7 @@ def _values(kind: Any, listed: Any = _listed) -> Any:
 
 
 def _axis(setting: Setting) -> tuple[Any, Any]:
-    kind = _values(_value(setting), _listed if setting.metavar else _split)
+    kind = _values(_value(setting), _listed if setting.metavar else functools.partial(_split, kind=setting.kind))
     if setting.name == "expert_cache":
         kind = _values(Annotated[int | Text | None, BeforeValidator(_cache)], _sizes)
     if setting.words:  # its default depends on the model, so it is left out whole or not at all

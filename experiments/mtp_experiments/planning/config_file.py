@@ -2,66 +2,23 @@
 
 import difflib
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-import yaml
 from pydantic import ValidationError
 
 from mtp import MtpError
 from mtp.model import SPELLINGS, is_bundled
 from mtp.speculation import registry
 from mtp.speculation.registry import ROLES
-from mtp_runtime.files import read_text, unfenced
 
 from .config import FORMAT_VERSION, Siblings, SweepConfig
+from .yaml_file import read_yaml
 
-_MAX_BYTES = 2**16
-_PASTED_SPACES = re.compile(r"(^[ \xa0]*-?|[:,])[ \xa0]+", re.MULTILINE)  # web pages give no-break ones
 _FILES, _SOURCES = ("prompts", "out"), ("model", "head", "draft_model")
 Plugins = dict[str, Callable[..., Any]]  # drafters, verifiers and policies given from Python, by "role:name"
-
-
-class _Loader(yaml.SafeLoader):
-    """Folds the case of keys, refuses repeated ones, and notes each one's line."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self.lines: dict[str, int] = {}
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Leaves `<<` as an unknown key: merging is how a small file expands into a huge one."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        values = {}
-        for key_node, value_node in node.value:
-            key = key_node.value.lower().replace("-", "_") if isinstance(key_node, yaml.ScalarNode) else None
-            if key is None or key in values:
-                problem = f"{key} is set twice" if key else "a key must be a plain name"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key_node.start_mark)
-            self.lines[key] = key_node.start_mark.line + 1
-            values[key] = self.construct_object(value_node, deep)
-        return values
-
-
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
-    try:
-        loader = _Loader(
-            _PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), unfenced(read_text(path, _MAX_BYTES)))
-        )
-        values = loader.get_single_data()
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else str(path)
-        raise MtpError(f"{place}: {getattr(error, 'problem', error)}; correct the YAML") from error
-    if not isinstance(values, dict | None):
-        raise MtpError(f"{path} should hold settings such as `block_size: [2, 3]`; see the files in configs/")
-    return {
-        key: value for key, value in (values or {}).items() if value is not None or key not in SweepConfig.model_fields
-    }, loader.lines
 
 
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -150,7 +107,7 @@ def _plain(value: Any) -> Any:
 
 def load_config(path: Path | None, overrides: Mapping[str, Any], plugins: Plugins | None = None) -> SweepConfig:
     """A file's config, with the overrides that are not None. Paths are relative to the file, or to here in those."""
-    values, lines = _read(path) if path else ({}, {})
+    values, lines = read_yaml(path) if path else ({}, {})
     given = {key: _plain(value) for key, value in overrides.items() if value is not None}
     if given.keys() & {"model", "siblings"}:
         values = {key: value for key, value in values.items() if key not in ("model", "siblings")}
@@ -179,6 +136,11 @@ def load_config(path: Path | None, overrides: Mapping[str, Any], plugins: Plugin
             "draft_model",
             any(config.draft_model) and not drafters & {None, "model"},
             "no arm would use draft_model; add `model` to the drafters",
+        ),
+        (
+            "prompt_field",
+            config.prompt_field and not any(config.prompts),
+            "prompt_field names a field of a prompt file, and there is none; give one in prompts",
         ),
         (
             "record",

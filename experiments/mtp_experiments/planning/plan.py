@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mtp import MtpError
+from mtp.engine.prompts import encode
 from mtp.engine.request import checked_block_size, needs_head
 from mtp.engine.vocabularies import check_draft_model, same_tokens
 from mtp.model import resolve, resolve_savings
-from mtp.prompt_files import PromptRecord
+from mtp.prompt_files import MAX_PROMPTS, PromptRecord, TooManyPrompts, as_json_lines, read_json_lines, read_prompts
 from mtp.speculation import registry
 from mtp.speculation.registry import ROLES
 from mtp_kernels.backends import BACKENDS
@@ -27,6 +28,7 @@ from ..storage.migrations import identifying
 from .arms import Arm, Names, expand, in_order
 from .config import MAX_TRIALS, SweepConfig
 from .config_file import Plugins
+from .given_records import GIVEN, Records, file_name, saved_records
 from .prompt_sets import BUNDLED, chosen_prompts, filler, following, token_ids
 
 _CALIBRATED_UNITS = 4
@@ -83,17 +85,46 @@ def weight_of(entries: Iterable[Entry], fresh_process: bool = False) -> int:
     return sum({copy(entry.arm): entry.weights for entry in entries}.values())
 
 
+def _too_many_trials(count: str) -> MtpError:
+    return MtpError(f"that is {count}, and the limit is {MAX_TRIALS:,} trials; use --sample, or split the sweep")
+
+
 class Outline:
     """The arms and prompts, from the config and the prompt files alone."""
 
-    def __init__(self, config: SweepConfig) -> None:
-        self.config = config
-        self.arms = expand(config)
-        self.prompts = {source: chosen_prompts(source, config) for source in dict.fromkeys(config.prompts)}
+    def __init__(self, config: SweepConfig, records: Records | None = None) -> None:
+        self.config, arms = config, expand(config)
+        self.prompt_files: dict[str, bytes] = {}  # that the run must keep, by name
+        self.prompts: dict[str | None, dict[int, PromptRecord]] = {}
+        names, room = dict[str | None, str | None](), MAX_TRIALS
+        for source in dict.fromkeys(config.prompts):
+            each = config.repeats * sum(arm.prompts == source for arm in arms)
+            most = MAX_PROMPTS if config.sample or config.categories else min(MAX_PROMPTS, max(room, 0) // each)
+            try:
+                names[source], listed = self._read(source, records or {}, most)
+            except TooManyPrompts:
+                if most == MAX_PROMPTS:
+                    raise
+                raise _too_many_trials(f"over {most:,} prompts with {each:,} trials each") from None
+            self.prompts[names[source]] = chosen = chosen_prompts(listed, self._label(names[source]), config)
+            room -= each * len(chosen)
+        self.config = config.model_copy(update={"prompts": tuple(names[source] for source in config.prompts)})
+        self.arms = list(dict.fromkeys(arm.changed(prompts=names[arm.prompts]) for arm in arms))
         if (fewest := min(map(len, self.prompts.values()))) < (largest := max(config.batch_size)):
             raise MtpError(f"a batch of {largest} needs that many prompts, not {fewest}; give more, or lower it")
         if self.trials > MAX_TRIALS:
-            raise MtpError(f"that is {self.trials:,} trials, and the limit is {MAX_TRIALS:,}; use --sample or split it")
+            raise _too_many_trials(f"{self.trials:,} trials")
+
+    def _read(self, source: str | None, records: Records, most: int) -> tuple[str | None, list[PromptRecord]]:
+        """What the arms call that source, and its prompts."""
+        content = as_json_lines(records[source], GIVEN, most) if source and source in records else saved_records(source)
+        if content is None:
+            return source, read_prompts(Path(source or BUNDLED), source and self.config.prompt_field, most)
+        self.prompt_files[name := file_name(content)] = content
+        return name, read_json_lines(content, GIVEN, self.config.prompt_field)
+
+    def _label(self, source: str | None) -> str:
+        return GIVEN if source in self.prompt_files else str(source or BUNDLED)
 
     @property
     def trials(self) -> int:
@@ -104,8 +135,10 @@ class Outline:
 class Plan(Outline):
     """An outline that has been checked against the checkpoints' headers."""
 
-    def __init__(self, config: SweepConfig, plugins: Plugins, profiled: bool = False) -> None:
-        super().__init__(config)
+    def __init__(
+        self, config: SweepConfig, plugins: Plugins, profiled: bool = False, records: Records | None = None
+    ) -> None:
+        super().__init__(config, records)
         self.plugins, self._profiled = plugins, profiled
         self._checkpoints: dict[tuple[Any, ...], Checkpoint] = {}
         self.arms = in_order([self._settled(arm) for arm in self.arms], config.control)
@@ -160,7 +193,7 @@ class Plan(Outline):
         return arm.changed(dtype=arm.dtype or checkpoint.dtype, block_size=size)
 
     def _check_prompts(self) -> str:
-        """Tokenizes every first turn. Returns a digest of them all."""
+        """Tokenizes every turn. Returns a digest of them all."""
         digest = hashlib.sha256()
         for arm in {(a.model, a.prompts, a.context_length, a.raw, a.thinking): a for a in self.arms}.values():
             prompts = list(self.prompts[arm.prompts].values())
@@ -168,8 +201,10 @@ class Plan(Outline):
                 padding = filler(prompts, place, arm.context_length) if arm.context_length else ""
                 try:
                     ids = token_ids(self.checkpoint(arm), arm, prompt, prompt.content, padding)
+                    for turn in filter(None, prompt.later_turns):  # one that is too long by itself
+                        encode(self.checkpoint(arm), turn, raw=True)
                 except MtpError as error:
-                    raise MtpError(f"{arm.prompts or BUNDLED}, line {prompt.line}: {error}") from error
+                    raise MtpError(f"{self._label(arm.prompts)}, {prompt.place}: {error}") from error
                 digest.update(json.dumps([ids, prompt.category, prompt.later_turns]).encode())
             digest.update(json.dumps(list(self.prompts[arm.prompts])).encode())
         return digest.hexdigest()

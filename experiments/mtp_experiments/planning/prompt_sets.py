@@ -6,18 +6,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mtp import MtpError
-from mtp.engine.prompts import encode, tokenizer_of
+from mtp.engine.prompts import MOST_TO_CUT, encode, tokenizer_of
 from mtp.model import checked_ids
-from mtp.prompt_files import Messages, PromptRecord, read_prompts
+from mtp.prompt_files import Content, Messages, PromptRecord
 from mtp_runtime.checkpoint import Checkpoint
 
 from .arms import Arm
 from .config import SweepConfig
 
 BUNDLED = Path(__file__).parent / "prompts.jsonl"
-Content = str | Messages
+_LONGEST_TOKEN = 256  # characters; no run of ordinary tokens has more on average
 
 
 def stratified(categories: Sequence[str], count: int, seed: int) -> list[int]:
@@ -34,17 +35,10 @@ def stratified(categories: Sequence[str], count: int, seed: int) -> list[int]:
     return sorted(index for *_, index in sorted(turns)[:count])
 
 
-def chosen_prompts(source: str | None, config: SweepConfig) -> dict[int, PromptRecord]:
+def chosen_prompts(listed: Sequence[PromptRecord], source: object, config: SweepConfig) -> dict[int, PromptRecord]:
     """By their place in the file. A category is spelt as it first appears, whatever its letter case later."""
-    path, spelling = Path(source or BUNDLED), dict[str, str]()
-    prompts = [
-        replace(
-            prompt,
-            category=spelling.setdefault(prompt.category.casefold(), prompt.category),
-            later_turns=prompt.later_turns[: config.max_turns and config.max_turns - 1],
-        )
-        for prompt in read_prompts(path)
-    ]
+    spelling = dict[str, str]()
+    categories = [spelling.setdefault(prompt.category.casefold(), prompt.category) for prompt in listed]
     names = [
         name
         for text in config.categories or ()
@@ -52,11 +46,19 @@ def chosen_prompts(source: str | None, config: SweepConfig) -> dict[int, PromptR
     ]
     wanted = {name.strip().casefold() for name in names}
     if missing := wanted - spelling.keys():
-        raise MtpError(f"{path} has no category {min(missing)!r:.60}; it has {', '.join(spelling.values()):.300}")
-    kept = [index for index, prompt in enumerate(prompts) if not wanted or prompt.category.casefold() in wanted]
+        raise MtpError(f"{source} has no category {min(missing)!r:.60}; it has {', '.join(spelling.values()):.300}")
+    kept = [index for index, category in enumerate(categories) if not wanted or category.casefold() in wanted]
     if config.sample:
-        kept = [kept[at] for at in stratified([prompts[index].category for index in kept], config.sample, config.seed)]
-    return {index: prompts[index] for index in kept}
+        kept = [kept[at] for at in stratified([categories[index] for index in kept], config.sample, config.seed)]
+    later = slice(config.max_turns and config.max_turns - 1)
+    return {at: replace(listed[at], category=categories[at], later_turns=listed[at].later_turns[later]) for at in kept}
+
+
+def _messages(content: Any) -> Messages:
+    """Text or messages as messages. Token ids have none."""
+    if isinstance(content, str):
+        return [{"role": "user", "content": content}]
+    return [message for message in content if isinstance(message, dict)]
 
 
 def conversation(prompt: PromptRecord, answers: Sequence[str], raw: bool) -> Content:
@@ -64,9 +66,9 @@ def conversation(prompt: PromptRecord, answers: Sequence[str], raw: bool) -> Con
     if not answers:
         return prompt.content
     exchanges = list(zip(answers, prompt.later_turns, strict=False))
-    if raw or prompt.raw:
+    if isinstance(prompt.content, str) and (raw or prompt.raw):
         return prompt.text + "".join(f"{answer}\n\n{turn}" for answer, turn in exchanges)
-    messages = [{"role": "user", "content": prompt.text}]
+    messages = _messages(prompt.content)
     for answer, turn in exchanges:
         messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
     return messages
@@ -81,9 +83,10 @@ def filler(prompts: Sequence[PromptRecord], place: int, tokens: int) -> str:
     """The text of the prompts after that one, going round, for padding it: at least that many tokens, if there are."""
     parts, size = [], 0
     for prompt in itertools.chain(prompts[place + 1 :], prompts[: place + 1]):
-        content = prompt.content
-        parts.append((content if isinstance(content, str) else " ".join(m["content"] for m in content)) + "\n\n")
-        if (size := size + len(parts[-1])) > 8 * tokens:
+        if messages := _messages(prompt.content):
+            parts.append(" ".join(message["content"] for message in messages)[: _LONGEST_TOKEN * tokens] + "\n\n")
+            size += len(parts[-1])
+        if size > 8 * tokens:
             break
     return "".join(parts)
 
@@ -91,8 +94,9 @@ def filler(prompts: Sequence[PromptRecord], place: int, tokens: int) -> str:
 def _with_first_words(content: Content, words: str) -> Content:
     if isinstance(content, str):
         return words
-    first = next((at for at, message in enumerate(content) if message["role"] == "user"), 0)
-    return [message | {"content": words} if at == first else message for at, message in enumerate(content)]
+    messages = _messages(content)
+    first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
+    return [message | {"content": words} if at == first else message for at, message in enumerate(messages)]
 
 
 def _shared(*sequences: Sequence[int]) -> int:
@@ -103,12 +107,15 @@ def token_ids(checkpoint: Checkpoint, arm: Arm, prompt: PromptRecord, content: C
     """A turn's ids. `context_length` pads or cuts the start of the first user message, so that the opening has it."""
 
     def ids_of(text: Content) -> list[int]:
-        return list(encode(checkpoint, text, arm.raw or prompt.raw, arm.thinking, prompt.variables))
+        most = MOST_TO_CUT if arm.context_length else None
+        return list(encode(checkpoint, text, arm.raw or prompt.raw, arm.thinking, prompt.variables, most))
 
     ids, opening = ids_of(content), prompt.content
     if arm.context_length:
         if arm.context_length > checkpoint.config.context:
             raise MtpError(f"context_length is beyond the model's {checkpoint.config.context} tokens; lower it")
+        if prompt.is_ids:
+            raise MtpError("token ids are used as they are, so context_length cannot pad or cut them; drop it")
         first = ids if content == opening else ids_of(opening)
         others = [ids_of(_with_first_words(opening, words)) for words in ("a", "1")]
         start, frame = _shared(first, *others), len(others[0]) - 1

@@ -183,6 +183,7 @@ def _trials_csv(trials: pd.DataFrame) -> bytes:
         "decode_s",
     ]
     names = [*first, *rest, "peak_rss_mb", "peak_mlx_mb", "load", "other_cores", "host", "prompt", "text"]
+    names += ["record_id", "reference", "fields"]
     return csv_bytes(names, zip(*(map(plain, trials[name].tolist()) for name in names), strict=True))
 
 

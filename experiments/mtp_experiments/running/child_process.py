@@ -15,7 +15,8 @@ from mtp import MtpError
 from mtp.prompt_files import PromptRecord
 
 from ..planning.arms import Arm
-from .trial import Host, Job, failure
+from .failures import failure
+from .trial import Host, Job
 
 
 class ChildHost:

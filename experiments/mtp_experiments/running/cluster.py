@@ -15,8 +15,8 @@ from mtp import MtpError
 
 from ..planning.plan import Unit
 from . import hardware
+from .failures import failure
 from .local import LocalRunner, Row, identity_row
-from .trial import failure
 
 _LOCK = Path("/tmp/mtp-bench/lock")  # not under TMPDIR, which can differ between the workers of one machine
 _CONNECT_S, _IN_FLIGHT = 10, 1024

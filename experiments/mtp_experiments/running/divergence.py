@@ -19,6 +19,7 @@ from ..analysis.divergence.verdict import judge
 from ..planning.arms import Arm
 from ..planning.config import SweepConfig
 from ..planning.config_file import Plugins
+from ..planning.given_records import Records
 from ..planning.plan import Entry, Plan, Unit
 from .local import LocalRunner
 from .trial import Host
@@ -78,9 +79,11 @@ class Study:
     arm_numbers: Sequence[int] = ()
     say: Callable[[str], None] = lambda text: None
     progress: Callable[[int, int], None] = lambda done, total: None
+    records: Records | None = None
 
     def __post_init__(self) -> None:
-        self.plan = Plan(self.config.model_copy(update={"repeats": 1, "record": None}), self.plugins)
+        once = self.config.model_copy(update={"repeats": 1, "record": None})
+        self.plan = Plan(once, self.plugins, records=self.records)
         greedy = [
             entry._replace(arm=entry.arm.changed(**defaults(SAMPLING)).simplified()) for entry in self.plan.entries
         ]
@@ -120,6 +123,7 @@ class Study:
             "second": pair[1].name,
             "prompt_index": unit.index,
             "category": unit.prompt.category,
+            "record_id": unit.prompt.id,
         }
         return place | row | texts | {"model": arms[0].original, "synthetic": checkpoint.synthetic}
 

@@ -20,7 +20,8 @@ from ..planning.plan import Entry, Unit, weight_of
 from ..planning.prompt_sets import conversation
 from . import hardware
 from .child_process import ChildHost
-from .trial import Host, Job, failure
+from .failures import failure
+from .trial import Host, Job
 
 Row = dict[str, Any]
 STOPPED = "the sweep was stopped"
@@ -35,7 +36,9 @@ def trial_seed(seed: int, index: int, turn: int, repeat: int) -> int:
 def identity_row(unit: Unit, entry: Entry, turn: int) -> Row:
     """Says which trial a row is, whatever became of it."""
     prompt = unit.prompt
-    place = {"prompt_index": unit.index, "turn": turn, "repeat": unit.repeat, "category": prompt.category}
+    place: Row = {"prompt_index": unit.index, "turn": turn, "repeat": unit.repeat, "category": prompt.category}
+    reference = prompt.references[turn] if turn < len(prompt.references) else None
+    place |= {"record_id": prompt.id, "reference": reference, "fields": prompt.fields}
     return asdict(entry.arm) | entry.names | place | {"prompt": (prompt.text, *prompt.later_turns)[turn]}
 
 

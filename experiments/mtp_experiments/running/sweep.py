@@ -32,6 +32,7 @@ class Sweep:
         self.out: Path | None = None  # known once it runs
         self.config = self.plan.config
         self._said: set[str] = set()
+        self._first_failure = ""
 
     @contextlib.contextmanager
     def _runner(self, scratch: Path) -> Iterator[tuple[Runner, float]]:
@@ -59,7 +60,7 @@ class Sweep:
     def _run_missing(self, folder: results.Folder) -> None:
         done: dict[Any, str] = {}
         if folder.has_trials:
-            before = results.load_trials(folder.path, without=("round_drafts", "prompt_ids"))
+            before = results.load_trials(folder.path, without=("round_drafts", "prompt_ids", "fields"))
             before = before[before.status == "ok"]
             done = dict(zip(before[KEY].itertuples(index=False, name=None), before.text, strict=True))
             self.say(f"{folder.path} already has {len(done)} of {self.plan.trials} trials")
@@ -67,7 +68,7 @@ class Sweep:
         if count == total:
             return
         self.plan.check_siblings(self.say)
-        folder.begin(self.plan.resolved)
+        folder.begin(self.plan.resolved, self.plan.prompt_files)
         sitting = datetime.now(UTC).isoformat(timespec="milliseconds")
 
         def emit(row: Row) -> None:
@@ -76,7 +77,9 @@ class Sweep:
             for text in row.get("warnings", ()):
                 self._warn_once(text)
             if row["status"] == "failed":
-                self._warn_once(f"{row['arm']} failed: {row['reason']}")
+                reason = row["reason"] + (f" (raised at {row['raised_at']})" if row.get("raised_at") else "")
+                self._first_failure = self._first_failure or reason
+                self._warn_once(f"{row['arm']} failed: {reason}")
             if row.get("reason") != STOPPED:
                 self.progress(count := count + 1, total)
 
@@ -101,7 +104,7 @@ class Sweep:
             trials = results.read_trials(folder.path)
             if (trials.status == "failed").all():
                 folder.discard()
-                raise MtpError(f"every trial failed: {trials.reason.iloc[0]}")
+                raise MtpError(f"every trial failed: {self._first_failure}")
             finish(folder.path, trials)
             folder.fold(finished=True)
         return trials

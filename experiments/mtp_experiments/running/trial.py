@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mtp import Model, MtpError, load
+from mtp import Model, load
 from mtp.engine.generation import Generation, decode_round
 from mtp.model import load_draft_model
-from mtp.prompt_files import PromptRecord
+from mtp.prompt_files import Content, PromptRecord
 from mtp.settings import DECODING, LOADING, only
 from mtp.speculation.registry import ROLES
 from mtp_kernels.backends import BACKENDS
@@ -18,8 +18,9 @@ from mtp_kernels.backends import BACKENDS
 from ..analysis import quality
 from ..planning.arms import Arm
 from ..planning.config_file import Plugins
-from ..planning.prompt_sets import Content, token_ids
+from ..planning.prompt_sets import token_ids
 from . import hardware, untimed_passes
+from .failures import failure
 
 _WARM_UP_TOKENS, _WARM_UP_PROMPT = 16, 64
 
@@ -44,11 +45,6 @@ def repeated_fourgrams(tokens: Sequence[int]) -> tuple[int, int]:
     """How many of a text's 4-grams of tokens occurred earlier in it, and how many it has."""
     grams = [tuple(tokens[at : at + 4]) for at in range(len(tokens) - 3)]
     return len(grams) - len(set(grams)), len(grams)
-
-
-def failure(error: BaseException) -> dict[str, Any]:
-    text = str(error) if isinstance(error, MtpError) else f"{type(error).__name__}: {error}"
-    return {"status": "failed", "reason": " ".join(text.split())[:500].encode(errors="replace").decode()}
 
 
 def _outputs(model: Model, generation: Generation, keep_pieces: bool) -> dict[str, Any]:

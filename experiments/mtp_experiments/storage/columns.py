@@ -20,7 +20,8 @@ _TYPES = {
         expert_misses expert_bytes prefill_expert_bytes quality_tokens """
     + " ".join(f"phase_{phase}_bytes" for phase in PROFILED),
     pa.string(): """arm baseline family status reason excluded category prompt simd text stop_reason checkpoint_digest
-        mtp_bench_version versions machine system host worker sitting kv_type_used quality_reference""",
+        mtp_bench_version versions machine system host worker sitting kv_type_used quality_reference
+        record_id reference fields traceback""",
     pa.bool_(): "synthetic shortlisted",
     pa.float64(): """started prefill_s decode_s decode_tok_s draft_s verify_s rollback_s peak_rss_mb peak_mlx_mb
         memory_gb bandwidth_gb_s load other_cores expert_hit_rate expert_wait_s kl top1_agreement """

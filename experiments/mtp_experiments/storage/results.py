@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -83,6 +83,7 @@ class Folder:
         self.path = path
         self._identity = identity
         self._journal: int | None = None
+        self._added: list[str] = []
 
     @property
     def has_trials(self) -> bool:
@@ -92,11 +93,16 @@ class Folder:
         with replacing(self.path / STATE) as path:
             write_json(path, {"format_version": _STATE_VERSION, "finished": finished, "identity": self._identity})
 
-    def begin(self, config: dict[str, Any]) -> None:
-        for name in (STATE, CONFIG, TRIALS, PLOT, SPEEDUP_PLOT):
+    def begin(self, config: dict[str, Any], prompt_files: Mapping[str, bytes]) -> None:
+        """Writes what repeats the run: its config, and the prompts that have no other file."""
+        for name in (STATE, CONFIG, TRIALS, PLOT, SPEEDUP_PLOT, *prompt_files):
             for leftover in self.path.glob(f".{name}.partial-*"):  # of a run that was killed while writing
                 shutil.rmtree(leftover, ignore_errors=True)
         self._write_state(finished=False)
+        self._added = [name for name in prompt_files if not (self.path / name).exists()]
+        for name in self._added:
+            with replacing(self.path / name) as path:
+                path.write_bytes(prompt_files[name])
         with replacing(self.path / CONFIG) as path:
             path.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
 
@@ -133,7 +139,7 @@ class Folder:
 
     def discard(self) -> None:
         """Removes a run that has nothing to keep."""
-        for name in (STATE, CONFIG, JOURNAL, TRIALS, _LOCK):
+        for name in (STATE, CONFIG, JOURNAL, TRIALS, _LOCK, *self._added):
             (self.path / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             self.path.rmdir()

@@ -138,7 +138,7 @@ def test_the_bundled_prompts():
 def test_spec_bench():
     path = SHARED / "prompts/spec-bench.jsonl"
     assert Counter(len(prompt.later_turns) for prompt in read_prompts(path)) == {0: 400, 1: 80}
-    sample = Counter(p.category for p in chosen_prompts(str(path), load_config(None, {"sample": 48})).values())
+    sample = Counter(p.category for p in chosen_prompts(read_prompts(path), path, load_config(None, {"sample": 48})).values())
     assert sorted(sample.values()) == [1] * 8 + [8] * 5
 
 
@@ -178,7 +178,7 @@ def test_prompt_files(tmp_path, name, text):
         ("p.jsonl", '{"turns": ["a", ""]}', "line 1: there is no prompt"),
         ("p.jsonl", '{"prompt": "a", "category": "\\ud800"}', "not valid Unicode"),
         ("p.csv", 'prompt\n"One\nTwo', "check its quotes"),
-        ("p.csv", "question\nWhy?", "no `prompt` column"),
+        ("p.csv", "text\nWhy?", "no `prompt` column"),
         ("p.csv", "category,prompt\na,One, two", "line 2: more cells"),
         pytest.param("p.txt", "a\n" + "1" * 5000, "line 2: the prompt has", id="too long"),
     ],
