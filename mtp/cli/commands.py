@@ -66,7 +66,7 @@ def inspect(
 @app.command()
 @with_flags([LOADING["head"], LOADING["head_norms"]])
 def convert(
-    source: Annotated[str, Argument(metavar="SRC", help="A safetensors folder, a Hugging Face id, or demo.")],
+    source: Annotated[str, Argument(metavar="SRC", help="A folder, a GGUF file, a Hugging Face id, or demo.")],
     target: Annotated[Path, Argument(metavar="DST", help="A folder or GGUF file that does not exist yet.")],
     dtype: Annotated[str | None, Option(help="float16 alone makes a sibling; otherwise the type of floats.")] = None,
     bits: Annotated[int | None, Option(help="Quantize: 2, 3, 4, 5, 6 or 8 for mlx; 4 or 8 for gguf.")] = None,

@@ -46,20 +46,19 @@ def convert(
             raise MtpError("say what to write: --dtype float16 alone for a sibling, or --bits, or --format mlx|gguf")
         folder = locate(resolve(source), "everything")
         if not folder.is_dir():
-            raise MtpError(f"{folder} is not a safetensors folder; make siblings from the BF16 safetensors release")
+            raise MtpError(f"{folder} has no sibling, as it is not a safetensors folder; add --format mlx|gguf")
         manifest = write_sibling(folder, target, progress)
         counts = {key: manifest[key] for key in ("cast_tensors", "underflowed", "rounded")}
         return {"path": str(target), "format": "sibling", "dtype": dtype, **counts}
 
     checkpoint = open_checkpoint(resolve(source), head and resolve(head), head_norms)
-    if checkpoint.format == "gguf":
-        raise MtpError(
-            f"{checkpoint.path} is a GGUF file, which cannot be converted; start from the safetensors release"
-        )
     if checkpoint.head and not checkpoint.config.recipe.holds_head:  # mlx-lm and llama.cpp would refuse the result
         raise MtpError(f"a {checkpoint.config.architecture} model cannot hold a head; give --head when you run it")
-    if checkpoint.warnings:  # the output would pass a guess off as a fact
-        raise MtpError(checkpoint.warnings[0])
+    for warning in checkpoint.warnings:
+        if "--head-norms" in warning:  # the output would pass a guess off as a fact
+            raise MtpError(warning)
+    for warning in checkpoint.warnings:
+        warnings.warn(warning, MtpWarning, stacklevel=2)
     if checkpoint.declares_head and not checkpoint.head:
         warnings.warn(
             f"{checkpoint.path} has no MTP head, so neither will {target}; add one with --head",

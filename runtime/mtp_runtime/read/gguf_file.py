@@ -18,6 +18,13 @@ from .gguf_names import FLOAT_NAMES, split_parts
 _FLOATS = {theirs: ours for ours, theirs in FLOAT_NAMES.items()}
 _MAX_ENTRIES = 2**16  # of keys, or of tensors
 _MAX_ARRAY = 2**24
+_FORKS_TYPES = range(97, 1024)  # ik_llama.cpp numbers its own from here; anything beyond is damage
+
+
+def _unsupported_type(file: Path, name: str, kind: str) -> MtpError:
+    return MtpError(
+        f"{file}: tensor {name!r:.80} has the unsupported type {kind}; use another quantization, such as Q4_K_M"
+    )
 
 
 class _Reader(gguf.GGUFReader):
@@ -28,6 +35,7 @@ class _Reader(gguf.GGUFReader):
     """
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         self.arrays: dict[int, list[Any]] = {}  # by the offset of the value
         super().__init__(path)
 
@@ -57,6 +65,13 @@ class _Reader(gguf.GGUFReader):
         self.arrays[orig_offs] = values
         return at - orig_offs, [self._get(orig_offs, np.uint8, at - orig_offs)], [], [GGUFValueType.ARRAY]
 
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        for field in fields:
+            if (kind := int(field.parts[4][0])) < _FORKS_TYPES.stop and kind not in gguf.GGML_QUANT_SIZES:
+                whose = "ik_llama.cpp's own, or another fork's" if kind in _FORKS_TYPES else "one that `gguf` lacks"
+                raise _unsupported_type(self.path, field.name, f"{kind} ({whose})")
+        super()._build_tensors(start_offs, fields)
+
     def value(self, field: gguf.ReaderField) -> Any:
         if field.types == [GGUFValueType.ARRAY]:
             return self.arrays[field.offset + sum(part.nbytes for part in field.parts[:3])]
@@ -85,7 +100,7 @@ def _read_part(path: Path) -> GgufFile:
         refuse_lfs_pointer(path, start)
         magic, version, tensors, keys = struct.unpack_from("<4sIQQ", start)
         if magic != b"GGUF" or version not in (2, 3):
-            raise MtpError(f"{path} is not a little-endian GGUF file of version 2 or 3; download it again")
+            raise MtpError(f"{path} is unsupported: it is not a little-endian GGUF file of version 2 or 3; use one")
         if max(tensors, keys) > _MAX_ENTRIES:
             raise EOFError
         with np.errstate(all="raise"):
@@ -110,6 +125,8 @@ def read_gguf(path: Path) -> GgufFile:
             f"{path} is one of {count!s:.10} parts; name them NAME-00001-of-0000N.gguf and keep them together"
         )
     for part in others:
+        if twice := first.weights.keys() & part.weights.keys():
+            raise MtpError(f"{part.path} holds {min(twice)!r:.80}, as another part does; use the parts of one file")
         first.weights |= part.weights
         first.files |= part.files
     return first
@@ -119,6 +136,4 @@ def refuse_undecodable(file: Path, name: str, weight: Weight) -> None:
     try:
         weight[(slice(0, 1),) * (len(weight.shape) - 1)].decode()
     except NotImplementedError as error:
-        raise MtpError(
-            f"{file}: `gguf` cannot decode {name}'s type {weight.encoding}; use another quantization"
-        ) from error
+        raise _unsupported_type(file, name, weight.encoding) from error

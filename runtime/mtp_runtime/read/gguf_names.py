@@ -1,8 +1,12 @@
-"""GGUF's names for tensors and files."""
+"""How GGUF spells the names of tensors, keys and files, and its numbers."""
 
+import os
 import re
 from collections.abc import Collection
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
 
 from mtp_kernels.errors import MtpError
 
@@ -12,6 +16,10 @@ from ..schema import with_suffix
 
 FLOAT_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 SYNTHETIC_KEY = "mtp_bench.synthetic"
+STOPS_KEY = "tokenizer.ggml.eos_token_ids"  # Ollama's
+SAMPLING_PREFIX = "general.sampling."
+SAMPLING_NAMES = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}  # the others are named as ours are
+ROPE_FACTORS = "rope_freqs.weight"
 _TRUNK = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
 _HEAD = {
     "fc": "eh_proj",
@@ -52,6 +60,12 @@ _ENDING = re.compile(r"([-_.](ud-)?(i?q\d\w*|b?f16|f32|mxfp4\w*))?(-\d{5}-of-\d{
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
+def shortest(value: Any) -> Any:
+    """A float32 as it was typed: 0.95, not 0.949999988."""
+    with np.errstate(over="ignore"):
+        return float(str(np.float32(value))) if isinstance(value, float) else value
+
+
 def tensor_name(config: ModelConfig, name: str, of_head: bool) -> str:
     head_block = len(config.recurrent)
     if not name.startswith("layers."):
@@ -61,12 +75,28 @@ def tensor_name(config: ModelConfig, name: str, of_head: bool) -> str:
     return with_suffix(f"blk.{head_block if of_head else index}.{renamed}")
 
 
+def spellings(config: ModelConfig, name: str, of_head: bool) -> list[str]:
+    """The names that a tensor can have: llama.cpp's, then Ollama's."""
+    usual = tensor_name(config, name, of_head)
+    if not of_head:
+        return [usual, usual.replace("ssm_dt.bias", "ssm_dt")]
+    return [usual, f"mtp.layers.0.{usual.split('.', 2)[2]}", f"mtp.{with_suffix(name)}"]
+
+
 def split_parts(name: str) -> list[str]:
     """The names of all parts of the file that `name` is a part of."""
     split = _SPLIT.fullmatch(name)
     if not split or not int(split[2]):
         return [name]
     return [f"{split[1]}-{part:05}-of-{split[2]}{split[3]}" for part in range(1, int(split[2]) + 1)]
+
+
+def is_gguf(path: Path) -> bool:
+    """Whether a file is one, by its name or else its first bytes: Ollama's are named by their digests."""
+    if path.suffix.lower() in (".gguf", ".safetensors") or not (path.is_file() and os.access(path, os.R_OK)):
+        return path.suffix.lower() == ".gguf" and not path.is_dir()
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def is_head_file(name: str) -> bool:

@@ -1,18 +1,20 @@
 """Byte-level BPE tokenizers from GGUF metadata, which names a split pattern instead of holding it.
 
-Like llama.cpp, and unlike Qwen's tokenizer.json, they do not normalize text to NFC.
+As in llama.cpp, they normalize text to NFC only if a key says so, which older files lack.
 """
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from mtp_kernels.errors import MtpError
 
+from ..keys import Keys
 from ..tokenizer import Tokenizer
 
 
@@ -41,6 +43,30 @@ PRE_TOKENIZERS: dict[str, Any] = {
     "gpt-2": pre_tokenizers.ByteLevel(add_prefix_space=False),
 }
 STAND_IN_SPLIT = PRE_TOKENIZERS["qwen35"]
+_ALIASES = {"qwen36": "qwen35", "deepseek-r1-qwen": "qwen2", "llama3": "llama-bpe", "llama-v3": "llama-bpe"}
+SPECIAL_KEYS = {  # by the name that a template knows each token by
+    "bos_token": "bos_token_id",
+    "eos_token": "eos_token_id",
+    "pad_token": "padding_token_id",
+    "unk_token": "unknown_token_id",
+    "sep_token": "seperator_token_id",
+    "mask_token": "mask_token_id",
+}
+# Ways of changing the text before it is split, which we do not apply.
+_MUST_BE_OFF = (
+    *("add_space_prefix", "remove_extra_whitespaces", "precompiled_charsmap", "dna_auto_tags"),
+    *("normalizer.lowercase", "normalizer.strip_accents"),
+)
+# Those that are read, and those that do not bear on byte-level BPE.
+_KNOWN = re.compile(
+    r"model|pre|tokens|merges|token_type(_count)?|\w+_token_ids?|add_\w+_token|normalizer\.nfc|suppress_tokens"
+    r"|scores|clean_spaces|metaspace\.prepend_scheme"
+)
+
+
+def is_known_tokenizer_key(name: str) -> bool:
+    key = name.removeprefix("tokenizer.ggml.")
+    return key in _MUST_BE_OFF or bool(_KNOWN.fullmatch(key))
 
 
 def _build(values: Mapping[str, Any], pre: str, path: Path) -> Tokenizer:
@@ -49,6 +75,8 @@ def _build(values: Mapping[str, Any], pre: str, path: Path) -> Tokenizer:
     vocabulary = {token: number for number, token in enumerate(tokens)}
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pre == "llama-bpe"))
     backend.pre_tokenizer, backend.decoder = PRE_TOKENIZERS[pre], decoders.ByteLevel()
+    if values.get("normalizer.nfc"):
+        backend.normalizer = normalizers.NFC()
     added = {int(TokenType.CONTROL): True, int(TokenType.USER_DEFINED): False}
     backend.add_tokens(
         [
@@ -57,13 +85,14 @@ def _build(values: Mapping[str, Any], pre: str, path: Path) -> Tokenizer:
             if kind in added
         ]
     )
-    ids = {"bos_token": "bos_token_id", "eos_token": "eos_token_id", "pad_token": "padding_token_id"}
-    special = {name: tokens[values[key]] for name, key in ids.items() if key in values}
-    if values.get("add_bos_token", pre == "llama-bpe"):
-        first = [(special["bos_token"], values["bos_token_id"])]
-        backend.post_processor = processors.TemplateProcessing(
-            single=[special["bos_token"], "$A"], special_tokens=first
-        )
+    special = {
+        name: tokens[values[key]] for name, key in SPECIAL_KEYS.items() if 0 <= values.get(key, -1) < len(tokens)
+    }
+    first = ["bos_token"] if values.get("add_bos_token", pre == "llama-bpe") else []
+    last = ["eos_token"] if values.get("add_eos_token") else []
+    if first or last:
+        ends = [{"id": name, "ids": [values[f"{name}_id"]], "tokens": [special[name]]} for name in first + last]
+        backend.post_processor = processors.TemplateProcessing(single=[*first, "$A", *last], special_tokens=ends)
     return Tokenizer(backend, values.get("tokenizer.chat_template"), special, path)
 
 
@@ -71,12 +100,15 @@ def gguf_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer | None:
     values = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     if "tokens" not in values:
         return None
-    pre = str(values.get("pre")).replace("qwen36", "qwen35")
+    pre = _ALIASES.get(str(values.get("pre")), str(values.get("pre")))
     if values.get("model") != "gpt2" or pre not in PRE_TOKENIZERS:
         raise MtpError(
             f"{path}: its tokenizer ({values.get('model')!s:.20}, {pre:.20}) is not supported; "
             f"use the safetensors release, or a file whose tokenizer is one of {', '.join(PRE_TOKENIZERS)}"
         )
+    for key in _MUST_BE_OFF:
+        if values.get(key):
+            raise Keys(metadata, path).refuse(f"tokenizer.ggml.{key}", "off, as nothing else is supported")
     try:
         return _build(values, pre, path)
     except Exception as error:  # `tokenizers` raises plain exceptions

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
 
 from mtp_kernels.errors import MtpError
 from mtp_kernels.weights import Floats
@@ -16,35 +15,18 @@ from ..checkpoint import Checkpoint, Wiring
 from ..config import ModelConfig
 from ..families import family_of
 from ..files import creating
-from ..read.gguf_names import FLOAT_NAMES, SYNTHETIC_KEY, tensor_name
+from ..read.gguf_names import FLOAT_NAMES, ROPE_FACTORS, SYNTHETIC_KEY, tensor_name
 from ..tokenizer import Tokenizer
-from .gguf_metadata import add_shape, add_tokenizer
+from .gguf_metadata import add_defaults, add_shape, add_tokenizer, rope_factors
+from .gguf_order import reordered
 from .siblings import Progress
 from .tensors import Parameter, Planned, Storage, reencoded
 
 QUANTIZED_TYPES = {4: "Q4_0", 8: "Q8_0"}  # by bits
 
 
-def _order(config: ModelConfig, name: str) -> tuple[int, NDArray[np.intp]] | None:
-    """An axis that GGUF orders differently, and where each of its entries comes from."""
-    module = name.removesuffix(".bias").rpartition(".")[2]
-    if config.recipe.gguf_pairs_neighbours and module in ("q_proj", "k_proj"):
-        count = config.heads if module == "q_proj" else config.kv_heads
-        return 0, np.arange(count * config.head_size).reshape(count, 2, -1).swapaxes(1, 2).ravel()
-    gdn = config.gated_delta
-    if gdn is None or not config.recipe.gguf_tiles_value_heads or ".linear_attn." not in name or module == "norm":
-        return None
-    heads = np.arange(gdn.value_heads).reshape(gdn.key_heads, -1).T.ravel()
-    values = np.arange(gdn.value_width).reshape(gdn.value_heads, -1)[heads].ravel()
-    if module in ("in_proj_qkv", "conv1d"):
-        return 0, np.concatenate([np.arange(2 * gdn.key_width), 2 * gdn.key_width + values])
-    return {"in_proj_z": (0, values), "out_proj": (1, values)}.get(module, (0, heads))
-
-
 def in_gguf_form(config: ModelConfig, parameter: Parameter, pieces: Iterator[Floats]) -> Iterator[Floats]:
-    if order := _order(config, parameter.name):
-        pieces = iter([np.concatenate(list(pieces)).take(order[1], order[0])])
-    for values in pieces:
+    for values in reordered(config, parameter.name, pieces, to_gguf=True):
         yield -np.exp(values) if parameter.name.endswith("A_log") else values
 
 
@@ -62,10 +44,10 @@ def write_file(
     tensors: list[Planned],
     synthetic: bool,
     progress: Progress,
+    source: Checkpoint | None = None,
 ) -> None:
-    stretch = np.array(config.rope_stretch, np.float32)
-    if stretch.size and not family_of(config).gguf_rope_factors:
-        raise MtpError(f"RoPE scaling for {config.architecture} cannot be written as GGUF; use --format mlx")
+    """Writes the tensors and what describes them, with the stop tokens and sampling defaults of any `source`."""
+    stretch = rope_factors(config)
     with creating(target) as path:
         writer = gguf.GGUFWriter(path, family_of(config).gguf_name)
         writer.add_name(target.stem)
@@ -74,6 +56,8 @@ def write_file(
             writer.add_bool(SYNTHETIC_KEY, True)
         add_shape(writer, config, has_head=any(tensor.parameter.of_head for tensor in tensors))
         add_tokenizer(writer, tokenizer, config.vocabulary)
+        if source:
+            add_defaults(writer, source)
 
         in_weights, total, done = np.dtype(np.float32), 0, 0  # tells the writer that shapes do not count bytes
         for parameter, encoding in ((tensor.parameter, tensor.storage.encoding) for tensor in tensors):
@@ -86,7 +70,7 @@ def write_file(
             )
             total += size
         if stretch.size:
-            writer.add_tensor_info("rope_freqs.weight", stretch.shape, in_weights, stretch.nbytes)
+            writer.add_tensor_info(ROPE_FACTORS, stretch.shape, in_weights, stretch.nbytes)
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -109,7 +93,10 @@ def write_gguf(checkpoint: Checkpoint, target: Path, dtype: str, bits: int, prog
     """Writes a checkpoint as one file. `bits` of 0 writes floats."""
     if checkpoint.head and checkpoint.head.wiring != Wiring():
         raise MtpError(f"GGUF cannot describe a head that is wired {checkpoint.head.wiring}; use --format mlx")
+    if checkpoint.head and (moe := checkpoint.config.moe) and checkpoint.head.experts != moe.experts:
+        counts = f"a head with {checkpoint.head.experts} experts on a trunk with {moe.experts}"
+        raise MtpError(f"one GGUF file cannot describe {counts}; use --format mlx")
     choose = partial(gguf_storage, dtype=dtype, packed=QUANTIZED_TYPES.get(bits))
     joined = [group for group in family_of(checkpoint.config).joined(checkpoint.config) if not group.split_in_gguf]
     tensors = reencoded(checkpoint, choose, joined, partial(in_gguf_form, checkpoint.config))
-    write_file(target, checkpoint.config, checkpoint.tokenizer, tensors, checkpoint.synthetic, progress)
+    write_file(target, checkpoint.config, checkpoint.tokenizer, tensors, checkpoint.synthetic, progress, checkpoint)

@@ -15,7 +15,8 @@ from ..files import creating, read_json, write_json
 from ..read.safetensors_file import DTYPES, Entry
 from ..read.safetensors_layout import INDEX, SIDECAR
 from ..schema import with_suffix
-from ..tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
+from ..tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer
+from .mlx_config import from_gguf, generation_settings, with_nested_yarn, yarn_section
 from .safetensors_stream import write_safetensors
 from .siblings import Progress
 from .tensors import Parameter, Planned, Storage, reencoded
@@ -56,18 +57,20 @@ def _entries(config: ModelConfig, tensor: Planned) -> dict[str, Entry]:
 def mlx_settings(
     original: Mapping[str, Any], config: ModelConfig, tensors: list[Planned], synthetic: bool
 ) -> dict[str, Any]:
-    stale = ("quantization", "mlx_lm_extra_tensors", "mtplx_", "vision_config")
+    stale = ("quantization", "quantize_activations", "mlx_lm_extra_tensors", "mtplx_", "vision_config")
     settings = {key: value for key, value in original.items() if not key.startswith(stale)}
     settings |= {"model_type": config.architecture, "tie_word_embeddings": config.tied}
     if settings.get("text_config"):
-        settings["text_config"] = settings["text_config"] | {"tie_word_embeddings": config.tied}
+        text = {key: value for key, value in settings["text_config"].items() if not key.startswith(stale)}
+        settings["text_config"] = text | {"tie_word_embeddings": config.tied}
     if not (family := family_of(config)).nested:  # mlx-lm knows neither their `rope_parameters` nor their defaults
         settings |= family.to_config(config) | {"head_dim": config.head_size, "attention_bias": "o" in config.biased}
         settings |= {"partial_rotary_factor": config.rotated / config.head_size} if config.gated_delta else {}
         settings["rope_theta"] = config.rope_theta
-        settings["rope_scaling"] = (
-            (settings.get("rope_scaling") or settings.get("rope_parameters")) if config.rope_stretch else None
-        )
+        stretch = (settings.get("rope_scaling") or settings.get("rope_parameters")) if config.rope_stretch else None
+        settings["rope_scaling"] = yarn_section(config.yarn) if config.yarn else stretch
+    elif config.yarn:
+        settings = with_nested_yarn(settings, config)
     schemes = {
         _module(config, tensor.parameter): {
             "group_size": tensor.storage.group,
@@ -128,12 +131,32 @@ def write_weights(folder: Path, config: ModelConfig, tensors: list[Planned], pro
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    (folder / "tokenizer.json").write_text(tokenizer.backend.to_str(), encoding="utf-8")
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": tokenizer.template}
+    write_json(folder / "tokenizer_config.json", settings | tokenizer.special)
+
+
+def _write_companions(checkpoint: Checkpoint, folder: Path) -> None:
+    """The tokenizer, the template and the generation config."""
+    if checkpoint.path.is_dir():
+        for name in (*TOKENIZER_FILES, *VOCABULARY_FILES, "generation_config.json", "LICENSE"):
+            if (checkpoint.path / name).exists():
+                shutil.copyfile(checkpoint.path / name, folder / name)
+        return
+    write_json(folder / "generation_config.json", generation_settings(checkpoint))
+    if checkpoint.tokenizer:
+        save_tokenizer(checkpoint.tokenizer, folder)
+
+
 def write_mlx(checkpoint: Checkpoint, target: Path, dtype: str, bits: int, group: int, progress: Progress) -> None:
+    if checkpoint.path.is_dir():
+        original = read_json(checkpoint.path / "config.json")
+    else:
+        checkpoint, original = from_gguf(checkpoint)
     joined = family_of(checkpoint.config).joined(checkpoint.config)
     tensors = reencoded(checkpoint, partial(mlx_storage, dtype=dtype, bits=bits, group=group), joined)
-    settings = mlx_settings(
-        read_json(checkpoint.path / "config.json"), checkpoint.config, tensors, checkpoint.synthetic
-    )
+    settings = mlx_settings(original, checkpoint.config, tensors, checkpoint.synthetic)
     if (head := checkpoint.head) and (head.wiring.pre_norm or head.wiring.hidden_first):
         hidden = "pre_norm" if head.wiring.pre_norm else "post_norm"
         order = "hidden_embedding" if head.wiring.hidden_first else "embedding_hidden"
@@ -145,6 +168,4 @@ def write_mlx(checkpoint: Checkpoint, target: Path, dtype: str, bits: int, group
     with creating(target) as folder:
         write_weights(folder, checkpoint.config, tensors, progress)
         write_json(folder / "config.json", settings)
-        for name in (*TOKENIZER_FILES, *VOCABULARY_FILES, "generation_config.json", "LICENSE"):
-            if (checkpoint.path / name).exists():
-                shutil.copyfile(checkpoint.path / name, folder / name)
+        _write_companions(checkpoint, folder)

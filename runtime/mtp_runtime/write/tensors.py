@@ -9,11 +9,12 @@ import numpy as np
 from mtp_kernels.errors import MtpError
 from mtp_kernels.weights import FLOAT_TYPES, Floats, Weight, matrices, round_to
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, HeadWeights
 from ..config import ModelConfig
 from ..families.base import Joined, find_joined
 from ..schema import Spec, head_schema, trunk_schema
 from .affine import quantize_affine
+from .gguf_order import reordered
 from .siblings import overflow_error
 
 
@@ -56,12 +57,15 @@ class Planned:
     pieces: Iterable[Weight]  # consecutive runs of rows, made as they are written
 
 
-def parameters(config: ModelConfig, has_head: bool) -> list[Parameter]:
-    schemas = {False: trunk_schema(config), True: head_schema(config) if has_head else {}}
+def parameters(config: ModelConfig, has_head: bool, head: HeadWeights | None = None) -> list[Parameter]:
+    """What a config calls for. Given the `head` itself, that includes its own count of experts and its own tables."""
+    schemas = {False: trunk_schema(config), True: head_schema(config, head.experts if head else 0) if has_head else {}}
+    table = schemas[False]["embed_tokens"]
+    schemas[True] |= {name: table for name in ("embed_tokens", "lm_head") if head and name in head.tensors}
     return [Parameter(name, of_head, spec) for of_head, schema in schemas.items() for name, spec in schema.items()]
 
 
-def _values(checkpoint: Checkpoint, parameter: Parameter, storage: Storage) -> Iterator[Floats]:
+def _stored_values(checkpoint: Checkpoint, parameter: Parameter, storage: Storage) -> Iterator[Floats]:
     tensors = checkpoint.head.tensors if parameter.of_head and checkpoint.head else checkpoint.tensors
     name = "mtp." * parameter.of_head + parameter.name
     dtype = storage.encoding if storage.encoding in FLOAT_TYPES else storage.scale_type or "float16"
@@ -74,6 +78,12 @@ def _values(checkpoint: Checkpoint, parameter: Parameter, storage: Storage) -> I
             if not np.isfinite(round_to(size[None], dtype)):
                 raise overflow_error(checkpoint.path, name, size)
             yield values
+
+
+def _values(checkpoint: Checkpoint, parameter: Parameter, storage: Storage) -> Iterator[Floats]:
+    """A tensor's rows, in Hugging Face's order."""
+    pieces, config = _stored_values(checkpoint, parameter, storage), checkpoint.config
+    return reordered(config, parameter.name, pieces, to_gguf=False) if config.gguf_order else pieces
 
 
 def _joined_values(checkpoint: Checkpoint, whole: Parameter, group: Joined, storage: Storage) -> Iterator[Floats]:
@@ -92,7 +102,7 @@ def reencoded(
 ) -> list[Planned]:
     """A checkpoint's tensors, each in the storage that is chosen for it. Those in `joined` become one."""
     planned = {}
-    for parameter in parameters(checkpoint.config, checkpoint.head is not None):
+    for parameter in parameters(checkpoint.config, checkpoint.head is not None, checkpoint.head):
         if found := find_joined(joined, parameter.name):
             name, group, _ = found
             parameter = Parameter(name, parameter.of_head, Spec("matrix", (group.height, parameter.spec.shape[-1])))

@@ -10,35 +10,12 @@ import pytest
 import mtp
 import tiny
 from environment import BACKENDS
+from gguf_files import IDS, behaviour, contents, logits, rewrite
 from mtp_runtime.read.gguf_names import head_file_for
 from mtp_runtime.read.opening import open_checkpoint
 from weights import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:only . of")
-IDS = list(range(40, 70))
-
-
-def behaviour(model, **options):
-    result = mtp.generate(mtp.load(model, backend="cpu", dtype="float32", **options), IDS, block_size=3, max_tokens=12)
-    return result.token_ids, result.round_drafts
-
-
-def rewrite(source, target, change=dict, architecture=None, **options):
-    """A copy by the gguf package alone, whose float32 tensors have been through `change`."""
-    reader = gguf.GGUFReader(source)
-    old = reader.fields["general.architecture"].contents()
-    writer = gguf.GGUFWriter(target, architecture or old, **options)
-    for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")):
-            writer.add_key_value(key.replace(f"{old}.", f"{writer.arch}."), field.contents(), field.types[0])
-    for name, value in change({tensor.name: tensor.data for tensor in reader.tensors}).items():
-        data, kind = value if isinstance(value, tuple) else (value, None)
-        writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return target
 
 
 @pytest.fixture
@@ -49,8 +26,8 @@ def moe(tiny_model):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", tiny.GGUF_KINDS)
 def test_a_written_file_gives_transformers_logits(tiny_model, kind, backend):
-    logits = mtp.load(tiny_model(kind, layout="gguf"), backend=backend, dtype="float32").logits(IDS)
-    np.testing.assert_allclose(logits, tiny.oracle_logits(tiny_model(kind), IDS), atol=2e-4)
+    ours = logits(tiny_model(kind, layout="gguf"), backend)
+    np.testing.assert_allclose(ours, tiny.oracle_logits(tiny_model(kind), IDS), atol=2e-4)
 
 
 def test_a_written_file_keeps_the_head_the_tokenizer_and_the_template(tiny_model, moe):
@@ -94,6 +71,92 @@ def test_joined_projections(moe, tmp_path):
     assert behaviour(rewrite(moe, tmp_path / "m.gguf", join)) == behaviour(moe)
 
 
+@pytest.mark.parametrize("kind", ["moe", "qwen2"])
+def test_joined_queries_keys_and_values(tiny_model, tmp_path, kind):
+    def join(tensors):
+        for name in [name for name in tensors if ".attn_q." in name]:
+            thirds = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
+            tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate(thirds)
+        return tensors
+
+    source = tiny_model(kind, layout="gguf", dtype="float32")
+    assert np.array_equal(logits(rewrite(source, tmp_path / "m.gguf", join)), logits(source))
+
+
+OLLAMA_KEYS = {
+    ".block_count": 4,
+    ".nextn_predict_layers": None,
+    ".attention.recurrent_layers": None,
+    ".full_attention_interval": None,
+    ".attention.head_count_kv": [0, 0, 0, 2],
+    ".feed_forward_length": 0,
+    ".norm_top_k_prob": True,
+    ".ssm.v_head_reordered": True,
+    ".rope.mrope_interleaved": True,
+    **{key: [3, 3, 2] for key in (".rope.dimension_sections", ".rope.mrope_section", ".mrope_sections")},
+    **dict.fromkeys([".image_token_id", ".vision_start_token_id", ".vision.attention.head_count"], 5),
+    "tokenizer.ggml.eos_token_ids": [2045, 7],
+    "tokenizer.ggml.scores": [0.0] * tiny.VOCABULARY,
+    "tokenizer.ggml.add_eos_token": False,
+    "tokenizer.ggml.add_padding_token": False,
+}
+
+
+def as_ollama_has_them(tensors, official_head):
+    """Its converter renames only what is inside the head's layer, and leaves the head's experts apart."""
+    head = {name: weight.float().numpy() for name, weight in official_head.items() if ".layers." not in name}
+    for name, weight in tensors.items():
+        if name.startswith("blk.4.") and "_exps" in name:
+            head |= {f"mtp.layers.0.mlp.experts.{n}.{name.split('_')[1]}_proj.weight": w for n, w in enumerate(weight)}
+        elif name.startswith("blk.4.") and "nextn" not in name:
+            head[name.replace("blk.4", "mtp.layers.0")] = weight
+    trunk = {name.replace("ssm_dt.bias", "ssm_dt"): w for name, w in tensors.items() if not name.startswith("blk.4.")}
+    return trunk | head | {"v.blk.0.attn_q.weight": np.ones((4, 4), np.float32)}
+
+
+def test_an_ollama_blob_opens_with_its_head(tiny_model, moe, tmp_path):
+    head = tiny.head_of(tiny_model())
+    blob = rewrite(moe, tmp_path / "sha256-81fb", lambda t: as_ollama_has_them(t, head), keys=OLLAMA_KEYS)
+    with pytest.warns(mtp.MtpWarning, match="mixed"):
+        assert behaviour(blob) == behaviour(moe)
+    checkpoint = open_checkpoint(blob, head_norms="pre_fc_norm_embedding,pre_fc_norm_hidden,norm")
+    assert checkpoint.warnings == [] and 7 in checkpoint.stop_ids
+
+    partial = {name: weight for name, weight in head.items() if name != "mtp.norm.weight"}
+    broken = rewrite(moe, tmp_path / "sha256-0000", lambda t: as_ollama_has_them(t, partial), keys=OLLAMA_KEYS)
+    with pytest.warns(mtp.MtpWarning, match=r"mtp\.\* tensors are not used.*shared_head_norm"):
+        assert np.array_equal(logits(broken), logits(moe))
+
+
+def test_a_head_needs_no_suffix(tiny_model, moe, tmp_path):
+    assert behaviour(tiny_model(), head=rewrite(moe, tmp_path / "sha256-81fb")) == behaviour(moe)
+
+
+def test_value_heads_that_were_not_reordered(tiny_model, moe, tmp_path):
+    official = {n.removeprefix("model.language_model."): w.float() for n, w in tiny.tensors_of(tiny_model()).items()}
+    names = {"in_proj_qkv": "attn_qkv", "in_proj_z": "attn_gate", "in_proj_a": "ssm_alpha", "in_proj_b": "ssm_beta"}
+    grouped = {}
+    for layer in range(3):
+        inside = f"layers.{layer}.linear_attn"
+        for theirs, ours in (names | {"conv1d": "ssm_conv1d", "out_proj": "ssm_out"}).items():
+            grouped[f"blk.{layer}.{ours}.weight"] = official[f"{inside}.{theirs}.weight"].squeeze().numpy()
+        grouped[f"blk.{layer}.ssm_dt.bias"] = official[f"{inside}.dt_bias"].numpy()
+        grouped[f"blk.{layer}.ssm_a"] = -official[f"{inside}.A_log"].exp().numpy()
+    path = rewrite(moe, tmp_path / "m.gguf", lambda t: t | grouped, keys={".ssm.v_head_reordered": False})
+    np.testing.assert_allclose(logits(path), logits(moe), atol=2e-4)
+
+
+def test_a_pruned_trunk_drafts_with_an_unpruned_head(moe, tmp_path):
+    def prune(tensors):
+        routed = (name for name in tensors if name < "blk.4" and ("_exps" in name or "gate_inp." in name))
+        return tensors | {name: tensors[name][:8] for name in routed}
+
+    pruned = rewrite(moe, tmp_path / "m.gguf", prune, keys={".expert_count": 8})
+    assert open_checkpoint(pruned).head.experts == 12 == len(contents(moe)[1]["blk.4.ffn_up_exps.weight"])
+    plain = mtp.generate(mtp.load(pruned, backend="cpu", dtype="float32"), IDS, block_size=1, max_tokens=12)
+    assert behaviour(pruned) == behaviour(pruned, head=moe) and behaviour(pruned)[0] == plain.token_ids
+
+
 def test_a_head_only_file(tiny_model, moe, tmp_path):
     trunk = rewrite(
         moe, tmp_path / "Tiny-Q4_0.gguf", lambda t: {n: w for n, w in t.items() if not n.startswith("blk.4.")}
@@ -135,15 +198,26 @@ def test_a_type_without_a_kernel_runs_with_a_notice(moe, tmp_path, backend):
     np.testing.assert_allclose(model.logits(IDS), mtp.load(decoded, backend="cpu").logits(IDS), atol=2e-4)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in tiny.GGUF_KINDS if kind != "oblong"])
-def test_llama_cpp_continues_a_written_file_as_we_do(tiny_model, request, kind):
+YARN = {".rope.scaling.type": "yarn", ".rope.scaling.factor": 8.0, ".rope.scaling.original_context_length": 32}
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        *((kind, {}) for kind in tiny.GGUF_KINDS if kind != "oblong"),
+        *((kind, YARN | {".rope.scaling.attn_factor": 2.0}) for kind in ("moe", "llama")),
+        ("qwen3", {".rope.scaling.factor": 8.0, ".rope.scaling.attn_factor": 2.0}),
+    ],
+)
+def test_llama_cpp_continues_a_written_file_as_we_do(tiny_model, request, tmp_path, kind, keys):
     programs = request.config.getoption("--llama-cpp")
     if programs is None:
         pytest.skip("needs --llama-cpp DIR")
     path, prompt = tiny_model(kind, layout="gguf", dtype="float32"), "It is a truth, 123"
+    path = rewrite(path, tmp_path / "m.gguf", keys=keys) if keys else path
     flags = [
         "-n",
-        "16",
+        "200",  # its logger can lose the last pieces when it exits
         "--temp",
         "0",
         "-no-cnv",
@@ -163,7 +237,7 @@ def test_llama_cpp_continues_a_written_file_as_we_do(tiny_model, request, kind):
         stdin=subprocess.DEVNULL,
     )
     ours = mtp.generate(mtp.load(path, backend="cpu"), prompt, raw=True, max_tokens=12, block_size=1)
-    assert theirs.stdout.decode(errors="replace").strip().startswith(ours.text.strip())  # it can drop its last piece
+    assert theirs.stdout.decode(errors="replace").strip().startswith(ours.text.strip())
 
 
 @pytest.mark.parametrize(

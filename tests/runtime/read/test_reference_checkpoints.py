@@ -10,8 +10,8 @@ import pytest
 import mtp
 from environment import BACKENDS, SHARED, needs_shared
 from mtp_runtime.read.config_json import parse_config
+from mtp_runtime.read.gguf_config import gguf_config
 from mtp_runtime.read.gguf_file import GgufFile, read_gguf
-from mtp_runtime.read.gguf_layout import gguf_config
 from mtp_runtime.read.gguf_names import tensor_name
 from mtp_runtime.read.gguf_tokenizer import gguf_tokenizer
 from mtp_runtime.read.safetensors_names import bare_name, is_vision
