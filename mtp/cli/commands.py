@@ -141,7 +141,8 @@ def synth(
 @with_flags([MODEL, DECODING["raw"], DECODING["thinking"], LOADING["threads"], LOADING["head_norms"]])
 def train_head(
     out: Annotated[Path, Option(help="The head's folder. The same command resumes a run that was stopped.")],
-    prompts: Annotated[Path | None, Option(help="JSON Lines, CSV or text. Default: the model writes its own.")] = None,
+    prompts: Annotated[Path | None, Option(help="A prompt file. Default: the model writes its own.")] = None,
+    prompt_field: Annotated[str | None, Option(help="The field or column that holds the prompt.")] = None,
     minutes: Annotated[float, Option(help="For generating data and training together.")] = 30,
     data_share: Annotated[float, Option(help="The most of that time that generating may take.")] = 0.6,
     steps: Annotated[int | None, Option(min=1, help="Train for this many steps, if the time allows.")] = None,
