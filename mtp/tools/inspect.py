@@ -82,9 +82,11 @@ def describe(
         "has_head": head is not None,
         "head_file": head and head.file.name,
         "head_embedded": head and head.embedded,
+        "head_experts": head and head.experts,
         "head_wiring": head and str(head.wiring),
         "trunk_norms": "raw" if checkpoint.raw_norms else "shifted",
         "head_norms": head and norms_text(head.raw_norms),
+        "sampling": checkpoint.sampling,
         "bytes_per_token": footprint.bytes_per_token(checkpoint),
         "backend": backend,
         "context": context,
@@ -105,6 +107,7 @@ def report_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         head = (
             f"{'inside' if report['head_embedded'] else 'separate, in'} {report['head_file']}; {report['head_wiring']}"
         )
+        head += f"; {report['head_experts']} experts" if report["head_experts"] != report["experts"] else ""
         norms = f", head {report['head_norms']}" + ("" if report["head_norms"] in ("raw", "shifted") else " raw")
     return [
         (
@@ -118,6 +121,7 @@ def report_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         ),
         ("MTP head", head or "none"),
         ("norms", f"trunk {report['trunk_norms']}{norms}"),
+        *[("sampling", ", ".join(f"{k} {v:g}" for k, v in report["sampling"].items()))] * bool(report["sampling"]),
         ("read per token", size(report["bytes_per_token"])),
         ("memory", f"{size(report['memory_bytes'])} on {report['backend']} at a context of {report['context']}"),
         ("  KV cache", report["kv_type_used"]),

@@ -1,6 +1,7 @@
 """Writes a head as a drafter folder: mlx-vlm's layout, with a record of its target."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ def _shape(config: ModelConfig) -> dict[str, Any]:
     family = family_of(config)
     own = family.to_config(config)
     rope: dict[str, Any] = {
-        "rope_type": "default",
+        **({"rope_type": "yarn", **asdict(config.yarn)} if config.yarn else {"rope_type": "default"}),
         "rope_theta": config.rope_theta,
         "partial_rotary_factor": config.rotated / config.head_size,
         **own.pop("rope_parameters", {}),

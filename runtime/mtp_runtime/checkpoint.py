@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mtp_kernels.weights import Weight, parts
+from mtp_kernels.weights import FLOAT_TYPES, BlockScaledWeight, MinifloatWeight, Weight, parts
 
 from .config import ModelConfig
 from .pages import READ_IN, RELEASE, Place, advise, joined
@@ -51,6 +51,7 @@ class HeadWeights:
     declared_norms: str | None = None  # "raw" or "shifted", if the format or the config says so
     wiring: Wiring = field(default_factory=Wiring)
     target: dict[str, Any] = field(default_factory=dict)  # what `mtp train-head` recorded of the model it was made for
+    warnings: tuple[str, ...] = ()
 
     @property
     def experts(self) -> int:
@@ -93,10 +94,15 @@ class Checkpoint:
     def dtype(self) -> str:
         """The float type of most of the trunk. Configs cannot tell: an FP16 sibling's says bfloat16."""
         counts: Counter[str] = Counter()
-        for stack in self.tensors.values():
-            for part in parts(stack):
-                typed = part.data if part.is_float else part.scales
-                counts["float16" if typed is None else typed.dtype.name] += part.nbytes  # GGUF's scales are FP16
+        weights = [part for stack in self.tensors.values() for part in parts(stack)]
+        if any(isinstance(part, MinifloatWeight | BlockScaledWeight) for part in weights):
+            for name, array in self.stored.items():  # those have no such type, so go by what was left as floats
+                if array.dtype.name in FLOAT_TYPES and not name.startswith("mtp.") and "_scale" not in name:
+                    counts[array.dtype.name] += array.nbytes
+            return max(FLOAT_TYPES, key=counts.__getitem__)
+        for part in weights:
+            typed = part.data if part.is_float else part.scales
+            counts["float16" if typed is None else typed.dtype.name] += part.nbytes  # GGUF's scales are FP16
         return counts.most_common(1)[0][0]
 
     @cached_property

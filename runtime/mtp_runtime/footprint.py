@@ -9,7 +9,7 @@ from pathlib import Path
 from mtp_kernels.backends import BACKENDS
 from mtp_kernels.errors import MtpError
 from mtp_kernels.kv_types import KvTypes, row_bytes
-from mtp_kernels.weights import FLOAT_TYPES, Weight
+from mtp_kernels.weights import FLOAT_TYPES, Weight, parts
 
 from .checkpoint import Checkpoint, is_routed
 
@@ -41,22 +41,39 @@ def is_expanded(weight: Weight, backend: str) -> bool:
 
 
 def loaded_bytes(weight: Weight, backend: str, dtype: str) -> int:
+    if bits := BACKENDS[backend].repacked_bits.get(weight.encoding):
+        return math.prod(weight.shape) * bits // 8
     cast = weight.is_float and not BACKENDS[backend].maps_weights
     return (
         math.prod(weight.shape) * FLOAT_TYPES[dtype].itemsize if cast or is_expanded(weight, backend) else weight.nbytes
     )
 
 
+def _routed(checkpoint: Checkpoint, backend: str, dtype: str) -> list[tuple[int, int]]:
+    """The count and the bytes of the routed experts, for the trunk and then the head, whose counts may differ."""
+    moe, head = checkpoint.config.moe, checkpoint.head
+    bodies = [(moe.experts if moe else 0, checkpoint.tensors), *([(head.experts, head.tensors)] if head else [])]
+    return [
+        (
+            count,
+            sum(loaded_bytes(w, backend, dtype) for name in tensors if is_routed(name) for w in parts(tensors[name])),
+        )
+        for count, tensors in bodies
+        if count
+    ]
+
+
 def slot_bytes(checkpoint: Checkpoint, backend: str, dtype: str) -> int:
     """The size of one routed expert in every layer, the head's included."""
-    routed = sum(loaded_bytes(weight, backend, dtype) for name, weight in checkpoint.weights() if is_routed(name))
-    return routed // checkpoint.config.moe.experts if checkpoint.config.moe else 0
+    return sum(size // count for count, size in _routed(checkpoint, backend, dtype))
 
 
 def weight_bytes(checkpoint: Checkpoint, backend: str, dtype: str, slots: int | None = None) -> int:
     """The memory that the weights take. With `slots`, only that many routed experts of each layer are held."""
-    whole, moe = sum(loaded_bytes(w, backend, dtype) for _, w in checkpoint.weights()), checkpoint.config.moe
-    return whole - (moe.experts - slots) * slot_bytes(checkpoint, backend, dtype) if slots and moe else whole
+    whole = sum(loaded_bytes(weight, backend, dtype) for _, weight in checkpoint.weights())
+    if not slots:
+        return whole
+    return whole - sum(max(0, count - slots) * (size // count) for count, size in _routed(checkpoint, backend, dtype))
 
 
 def state_bytes(checkpoint: Checkpoint, dtype: str, context: int, stored: KvTypes | None = None) -> int:
@@ -85,8 +102,9 @@ def expansion_notice(checkpoint: Checkpoint, backend: str, dtype: str) -> str | 
         return None
     types = ", ".join(sorted({weight.encoding for weight in expanded}))
     before, after = sum(w.nbytes for w in expanded), sum(loaded_bytes(w, backend, dtype) for w in expanded)
-    packed = BACKENDS[backend].packed_types
-    fix = f"{', '.join(packed)} stay packed" if packed else "use --backend cpu or an MLX checkpoint"
+    able = [name for name, other in BACKENDS.items() if all(w.encoding in other.packed_types for w in expanded)]
+    fix = f"--backend {able[0]} keeps them packed, and " if able else ""
+    fix += f"{', '.join(('MLX affine', *BACKENDS[backend].packed_types))} stay packed on {backend}"
     return (
         f"{backend} has no kernel for {types}, so {size_text(before)} of weights are decoded to {dtype}: they need "
         f"{size_text(after)} of memory and {after / before:.1f} times the reading; {fix}"

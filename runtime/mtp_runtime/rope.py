@@ -29,7 +29,7 @@ class Yarn:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, rotated - 1)
         stretched = np.clip((np.arange(rotated // 2) - first) / (last - first or 1e-3), 0, 1)
-        return 1 / (1 - stretched + stretched / self.factor)
+        return np.asarray(1 / (1 - stretched + stretched / self.factor))
 
 
 def yarn_gain(factor: float, strength: float = 1.0) -> float:

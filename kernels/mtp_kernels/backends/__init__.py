@@ -4,13 +4,14 @@ import os
 import platform
 import sys
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import MtpError, MtpWarning
 from ..ops import Ops
-from ..weights import PACKED_GGUF_TYPES
+from ..weights import MINIFLOATS, PACKED_GGUF_TYPES
 from .reference import ReferenceOps
 
 
@@ -19,7 +20,8 @@ class Capabilities:
     """What can be known of a back end without opening it."""
 
     maps_weights: bool  # it reads the checkpoint's own pages, and holds no copy
-    packed_types: tuple[str, ...]  # the GGUF types that it has kernels for
+    packed_types: tuple[str, ...]  # the encodings that it has kernels for, beside floats and affine
+    repacked_bits: Mapping[str, int]  # bits per weight, for those of them that it holds in a wider packed form
     batch_invariant: bool  # a row has the same bits whatever its block, batch, chunk or thread count
     has_threads: bool
     quantizes_activations: bool  # it can, for packed weights
@@ -30,7 +32,8 @@ class Capabilities:
 BACKENDS = {
     "cpu": Capabilities(
         maps_weights=True,
-        packed_types=PACKED_GGUF_TYPES,
+        packed_types=(*PACKED_GGUF_TYPES, "mxfp4"),
+        repacked_bits={"mxfp4": 6},
         batch_invariant=True,
         has_threads=True,
         quantizes_activations=True,
@@ -39,7 +42,8 @@ BACKENDS = {
     ),
     "mlx": Capabilities(
         maps_weights=False,
-        packed_types=(),
+        packed_types=tuple(MINIFLOATS),
+        repacked_bits={},
         batch_invariant=False,
         has_threads=False,
         quantizes_activations=False,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .. import _native  # type: ignore[attr-defined]
 from ..ops import PHASES, Array, AttentionSpec, Cost, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops, Shortlist
-from ..weights import PACKED_GGUF_TYPES, Floats, Stack, Weight, matrices, parts
+from ..weights import PACKED_GGUF_TYPES, Floats, MinifloatWeight, Stack, Weight, matrices, parts
 
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}
 
@@ -58,7 +58,8 @@ class NativeOps(Ops):
 
     def matrix(self, weight: Stack) -> Handle:
         stack = _native.Stack()
-        for part in parts(weight):
+        for stored in parts(weight):
+            part = stored.as_affine() if isinstance(stored, MinifloatWeight) and stored.encoding == "mxfp4" else stored
             if part.scales is not None and part.biases is not None:
                 affine = (_as_bytes(part.scales), _as_bytes(part.biases), part.scales.dtype.name, part.group)
                 stack.append(part.encoding, part.columns, _as_bytes(part.data), *affine)

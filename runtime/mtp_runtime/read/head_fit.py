@@ -1,5 +1,6 @@
 """Whether a head belongs to its trunk, and which of its norms lack their +1."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,15 +31,39 @@ _RAW_BELOW = {
     "q_norm": 1.25,
     "k_norm": 1.25,
 }
+# The means of gamma in published heads, with a margin.
+_USUAL = {
+    "pre_fc_norm_embedding": (0.15, 0.85),
+    "pre_fc_norm_hidden": (0.15, 0.85),
+    "input_layernorm": (0.7, 1.45),
+    "q_norm": (1.35, 2.05),
+    "k_norm": (1.35, 2.05),
+    "post_attention_layernorm": (1.1, 2.0),
+    "norm": (2.15, 3.7),
+}
 
 
 def refuse_other_model(head: ModelConfig, trunk: ModelConfig, path: Path) -> None:
+    if head.moe and trunk.moe:  # a trunk's experts may have been pruned
+        head = replace(head, moe=replace(head.moe, experts=trunk.moe.experts))
     for size in ("architecture", "width", "vocabulary", "heads", "kv_heads", "head_size", "mlp_width", "moe"):
         if getattr(head, size) != getattr(trunk, size):
             raise MtpError(
                 f"{path} is the head of another model (its {size.replace('_', ' ')} is {getattr(head, size)}, "
                 f"this model's {getattr(trunk, size)}); use the head that belongs to this model"
             )
+
+
+def other_settings(head: ModelConfig, trunk: ModelConfig, path: Path) -> tuple[str, ...]:
+    """A warning for each setting that a head's own config gives another value than the trunk's, with which it runs."""
+    names = {"eps": "norm epsilon", "rope_theta": "RoPE base", "rotated": "count of rotated dimensions"}
+    values = {words: (getattr(head, name), getattr(trunk, name)) for name, words in names.items()}
+    values |= {"YaRN factor": (head.yarn.factor, trunk.yarn.factor if trunk.yarn else 1)} if head.yarn else {}
+    return tuple(
+        f"{path}: the head's {words} is {its:g}, but it runs with this model's, {ours:g}; acceptance may be lower"
+        for words, (its, ours) in values.items()
+        if not math.isclose(its, ours, rel_tol=1e-5)
+    )
 
 
 def in_other_row_order(tensors: Tensors, config: ModelConfig, to_gguf: bool) -> Tensors:
@@ -86,40 +111,74 @@ def _like_the_trunks(checkpoint: Checkpoint, norm: str, mean: float) -> bool:
     return bool(peers) and mean > 0.9 and abs(mean - float(np.mean(peers))) < 0.2
 
 
-def judge_norms(checkpoint: Checkpoint, head: HeadWeights) -> tuple[frozenset[str], str | None]:
-    """The raw norms of a head that is still as stored, and a warning if that is a guess."""
-    everything = frozenset(NORMS)
-    if head.declared_norms == "shifted":
-        return frozenset(), None
-    means = {norm: float(floats(head.tensors, name).mean()) for norm, name in NORMS.items()}
+def _off_by_one(norm: str, gammas: dict[str, float], trunk: Tensors) -> int:
+    """1 or -1 if adding that makes an unlikely mean a likely one: like published heads', or the trunk's last."""
+    peers = [name for name in trunk if name == norm or (name.endswith(f".{norm}") and "linear_attn" not in name)]
+    peer = float(floats(trunk, peers[-1]).mean()) if peers else math.nan
+    rest_usual = all(low < gammas[other] < high for other, (low, high) in _USUAL.items() if other != norm)
+
+    def likelihood(mean: float) -> int:
+        near, usual = -0.35 < mean - peer < 0.6, _USUAL[norm][0] < mean < _USUAL[norm][1]
+        # The final norm's usual range is wider than 1, but it follows the trunk's, as both feed one lm_head.
+        return 2 if near and norm == "norm" else int(usual or (near and not rest_usual))
+
+    return max((0, -1, 1), key=lambda step: likelihood(gammas[norm] + step))
+
+
+def _by_thresholds(checkpoint: Checkpoint, means: dict[str, float]) -> set[str]:
+    """The raw norms of a head that declares nothing."""
     raw = {norm for norm, limit in _RAW_BELOW.items() if means[norm] < limit}
-    if head.declared_norms == "raw":
-        if raw:
-            odd = ", ".join(norm for norm, limit in _RAW_BELOW.items() if means[norm] > limit + 0.25)
-            doubt = f"{head.file}: the head's norms are read as raw, but may be mixed ({odd} look shifted); "
-            return (
-                everything,
-                f"{doubt}name the raw ones with --head-norms, or confirm with --head-norms raw" if odd else None,
-            )
-        return frozenset(), (
-            f"{head.file}: the head's norms should be raw but all look shifted, and are used as shifted; "
-            "if acceptance is low, use --head-norms raw"
-        )
     if len(raw) == len(_RAW_BELOW):
-        return everything, None
+        return set(NORMS)
     # A small model's shifted q_norm can stay near 1, as its trunk's do.
     if all(_like_the_trunks(checkpoint, norm, means[norm]) for norm in raw):
-        return frozenset(), None
+        return set()
     if means["post_attention_layernorm"] < 1.05:
         raw.add("post_attention_layernorm")
     if "input_layernorm" not in raw:  # old oQ files shifted only the norms whose raw mean was under 0.5
         raw.add("norm")
-    guess = frozenset(raw)
-    return guess, (
-        f"{head.file}: the head's norms are mixed, some raw and some shifted, so 1 is added to a guessed set; check it "
-        f"with `mtp inspect --probe`, then confirm or override it with --head-norms {norms_text(guess)} "
-        "(or raw, or shifted)"
+    return raw
+
+
+def judge_norms(checkpoint: Checkpoint, head: HeadWeights, sketched: bool = False) -> tuple[frozenset[str], str | None]:
+    """The raw norms of a head that is still as stored, and a warning if that is in doubt.
+
+    A `sketched` trunk holds zeros, and so is not compared with.
+    """
+    if head.declared_norms == "shifted" and (head.target or not checkpoint.config.recipe.raw_norms):
+        return frozenset(), None  # `mtp train-head` wrote it, or its family knows no other way
+    means = {norm: float(floats(head.tensors, name).mean()) for norm, name in NORMS.items()}
+    if head.declared_norms == "shifted" and not any(means.values()):  # it is a sketch itself
+        return frozenset(), None
+    if head.declared_norms == "raw" and not any(means[norm] < limit for norm, limit in _RAW_BELOW.items()):
+        return frozenset(), (
+            f"{head.file}: the head's norms should be raw but look shifted or mixed, and are used as shifted; "
+            "if acceptance is low, use --head-norms raw, or name the raw ones"
+        )
+    declared = {"raw": set(NORMS), "shifted": set[str]()}.get(head.declared_norms or "")
+    raw = _by_thresholds(checkpoint, means) if declared is None else declared
+    trunk = {} if sketched else checkpoint.tensors
+    gammas = {norm: mean + (norm in raw) for norm, mean in means.items()}
+    steps = {norm: _off_by_one(norm, gammas, trunk) for norm in NORMS}
+    if head.declared_norms == "raw":
+        steps |= {norm: -1 for norm, limit in _RAW_BELOW.items() if means[norm] > limit + 0.25}
+    guess = frozenset(norm for norm, step in steps.items() if (norm in raw) + step > 0)
+    if 0 < len(raw) < len(NORMS):
+        return guess, (
+            f"{head.file}: the head's norms are mixed, some raw and some shifted, so 1 is added to a guessed set; "
+            f"check it with `mtp inspect --probe`, then confirm or override it with --head-norms {norms_text(guess)} "
+            "(or raw, or shifted)"
+        )
+    looks = {-1: "shifted" if raw else "shifted twice", 1: "too small" if raw else "raw"}
+    odd = {look: [norm for norm in NORMS if steps[norm] == step] for step, look in looks.items()}
+    doubts = "; ".join(f"{', '.join(norms)} look {look}" for look, norms in odd.items() if norms)
+    verdict = norms_text(frozenset(raw))
+    fix = f"use --head-norms {norms_text(guess)}, or " if guess != raw else ""
+    warning = (
+        f"{head.file}: the head's norms are read as {verdict}, but may be mixed ({doubts}); check with "
+        f"`mtp inspect --probe`, then {fix}confirm with --head-norms {verdict}"
     )
+    return frozenset(raw), warning if doubts else None
 
 
 def with_raw_norms(head: HeadWeights, raw: frozenset[str]) -> HeadWeights:

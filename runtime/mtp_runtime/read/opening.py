@@ -72,10 +72,12 @@ def open_checkpoint(
     if head is not None:
         checkpoint.head = _separate_head(locate(head, "head", sketch_in and sketch_in / "head"), checkpoint)
     if checkpoint.head:
-        if checkpoint.head.target and not (sketch_in and path.is_relative_to(sketch_in)):
+        sketched = bool(sketch_in and path.is_relative_to(sketch_in))
+        checkpoint.warnings += checkpoint.head.warnings
+        if checkpoint.head.target and not sketched:
             refuse_other_target(checkpoint.head.target, checkpoint, checkpoint.head.file.parent)
         if raw is None:
-            raw, warning = judge_norms(checkpoint, checkpoint.head)
+            raw, warning = judge_norms(checkpoint, checkpoint.head, sketched)
             checkpoint.warnings += [warning] if warning else []
         checkpoint.head = replace(with_raw_norms(checkpoint.head, raw), wiring=wiring or checkpoint.head.wiring)
     return checkpoint

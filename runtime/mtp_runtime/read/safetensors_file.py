@@ -66,7 +66,7 @@ def parse_header(file: BinaryIO, size: int, path: Path) -> Header:
         for begin, end, name, dtype, shape in sorted(listed):
             if dtype not in DTYPES:
                 raise MtpError(
-                    f"{path}: {name} has the unsupported type {dtype!s:.20}; use a BF16, MLX affine or GGUF copy"
+                    f"{path}: {name} has the unsupported type {dtype!s:.20}; use a BF16, FP8, MLX or GGUF copy"
                 )
             if len(shape) > 8 or any(type(n) is not int or not 0 <= n < 2**62 for n in (*shape, begin, end)):
                 raise damaged(f"damaged ({name} has an impossible shape or offset)")

@@ -15,15 +15,19 @@ from ..config import ModelConfig
 from ..families import family_of
 from ..files import read_json
 from ..keys import Keys
-from ..schema import floats, head_schema, trunk_schema
+from ..schema import Spec, Tensors, floats, head_experts, head_schema, trunk_schema
 from ..tokenizer import folder_tokenizer
-from .config_json import parse_config
-from .head_fit import in_other_row_order, refuse_other_model
-from .safetensors_names import TensorFiles, is_head, is_vision
+from .config_json import config_warnings, parse_config, text_keys
+from .generation_config import sampling_defaults
+from .head_fit import in_other_row_order, other_settings, refuse_other_model
+from .safetensors_names import TensorFiles, is_head, is_vision, same_values
+from .safetensors_schema import take
+from .safetensors_weights import weight_name
 
 INDEX = "model.safetensors.index.json"
 SIDECAR = "mtp.safetensors"
 _SIDECARS = (SIDECAR, "mtp/weights.safetensors", "model-mtp.safetensors", "model-mtp-head.safetensors")
+_TRUNK = ("layers.", "embed_tokens.", "lm_head.", "norm.")  # how the bare names of a trunk's tensors start
 
 
 def _inside(name: Any, origin: Path) -> str:
@@ -73,11 +77,36 @@ def _raw_trunk(source: TensorFiles) -> bool:
     return next((conv.shape[-1] != 1 for conv in convs), False)
 
 
+def _head_tensors(source: TensorFiles, prefix: str, settings: Keys) -> Tensors:
+    source, config = replace(source, of_head=True), source.config
+    router = source.arrays.get(f"{prefix}layers.0.mlp.gate.weight")
+    schema = head_schema(config, 0 if router is None else head_experts(config, router.shape))
+    own = [name for name in ("embed_tokens", "lm_head") if weight_name(source, prefix + name)]
+    own += ["embed_tokens"] if text_keys(settings).values.get("mtp_use_dedicated_embeddings") else []
+    tensors = take(source, schema | dict.fromkeys(own, Spec("matrix", (config.vocabulary, config.width))), prefix)
+    source.refuse_unused(lambda name: not (prefix and name.startswith(_TRUNK)))
+    return in_other_row_order(tensors, config, to_gguf=True)
+
+
+def _wiring(settings: Keys) -> tuple[Wiring, tuple[str, ...]]:
+    """The wiring that a config declares, and a warning if deeper drafts are to be fed in a way that ours are not."""
+    contract = Keys(settings.section("mtplx_mtp_contract"), settings.origin)
+    chained = contract.values.get("hidden_variant")
+    first = "pre_norm" if chained == "pre_norm" else "post_norm"
+    first = contract.choice("base_hidden_variant", first, *{"post_norm", "pre_norm"} - {first})
+    order = contract.choice("concat_order", "embedding_hidden", "hidden_embedding")
+    notice = (
+        f"{settings.origin}: hidden_variant = {chained!r:.40} is not supported, so deeper drafts read the {first} "
+        "state too; acceptance may be lower"
+    )
+    return Wiring(first == "pre_norm", order == "hidden_embedding"), () if chained in (None, first) else (notice,)
+
+
 def _head(source: TensorFiles, config: ModelConfig, settings: Keys, embedded: bool) -> HeadWeights:
     prefix = "mtp." if source.has_head else ""
     if not any(name.startswith(f"{prefix}pre_fc_norm") or name == f"{prefix}fc.weight" for name in source.arrays):
         raise MtpError(f"{source.origin} holds no MTP head; give --head a drafter folder or a file with mtp.* tensors")
-    tensors = in_other_row_order(source.take(head_schema(config), prefix, of_head=True), config, to_gguf=True)
+    tensors = _head_tensors(source, prefix, settings)
     ours = Keys(settings.section("mtp_bench"), settings.origin)
     if trained := "target" in ours.values:  # by `mtp train-head`
         ours.choice("format_version", 1)
@@ -90,13 +119,21 @@ def _head(source: TensorFiles, config: ModelConfig, settings: Keys, embedded: bo
         declared = "shifted"
     if not config.recipe.raw_norms:
         declared = "shifted"
-    contract = settings.section("mtplx_mtp_contract")
-    wiring = Wiring(
-        pre_norm=contract.get("base_hidden_variant", contract.get("hidden_variant")) == "pre_norm",
-        hidden_first=contract.get("concat_order") == "hidden_embedding",
+    wiring, warnings = _wiring(settings)
+    file, target = source.places[weight_name(source, f"{prefix}fc") or ""][0], ours.section("target")
+    return HeadWeights(tensors, file, embedded, frozenset(), declared, wiring, target, warnings)
+
+
+def _has_own_output(source: TensorFiles) -> bool:
+    """Whether an `lm_head` is stored that is no copy of the embedding. A copy is counted as used."""
+    output, embedding = (
+        {n.removeprefix(p): a for n, a in source.arrays.items() if n.startswith(p)}
+        for p in ("lm_head.", "embed_tokens.")
     )
-    file = source.places[f"{prefix}fc.weight"][0]
-    return HeadWeights(tensors, file, embedded, declared_norms=declared, wiring=wiring, target=ours.section("target"))
+    if output.keys() == embedding.keys() and all(same_values(output[name], embedding[name]) for name in output):
+        source.used.update(f"lm_head.{name}" for name in output)
+        return False
+    return "weight" in output
 
 
 def open_folder(folder: Path, with_head: bool) -> Checkpoint:
@@ -107,14 +144,23 @@ def open_folder(folder: Path, with_head: bool) -> Checkpoint:
     files = shard_names(folder, present, lambda name: not is_vision(name))
     if not files:
         raise MtpError(f"{folder} has no model.safetensors; download the weights (PyTorch .bin files are not read)")
-    source = TensorFiles.of(folder, [folder / name for name in files], config)
+    source = TensorFiles.of(folder, [folder / name for name in files], config, settings)
     if "fc.weight" in source.arrays or (source.has_head and all(map(is_head, source.arrays))):
         raise MtpError(f"{folder} holds only an MTP head; pass it as --head, and its trunk as --model")
     if content.get("model_type") == family_of(config).drafter_type and "text_config" in content:
         config = replace(config, tied="lm_head.weight" not in source.arrays)  # these configs default to tied
+    warnings = config_warnings(settings)
+    if config.tied and _has_own_output(source):
+        config = replace(config, tied=False)
+        warnings.append(f"{folder}: lm_head differs from the embedding, so it is used in spite of tie_word_embeddings")
+    if source.has_head and not config.recipe.holds_head:
+        warnings.append(f"{folder}: its mtp.* tensors are not used, as {config.architecture} has no head of its own")
+    if "adapter_config.json" in present:
+        warnings.append(f"{folder}: the adapter in adapter_config.json is not applied; merge it into the weights")
 
     schema = trunk_schema(config)
-    tensors, raw = source.take(schema), _raw_trunk(source)
+    tensors, raw = take(source, schema), _raw_trunk(source)
+    source.refuse_unused(lambda name: not name.startswith("mtp."))
     if config.recipe.raw_norms and not any(config.recurrent):  # no conv to go by
         raw = not source.places["norm.weight"][1].startswith("language_model.") and "mtp_bench" not in content
     if raw:
@@ -124,11 +170,14 @@ def open_folder(folder: Path, with_head: bool) -> Checkpoint:
     if with_head and config.recipe.holds_head and source.has_head:
         head = _head(source, config, settings, embedded=True)
     elif with_head and (sidecar := sidecar_name(settings, present)):
-        beside = TensorFiles.of(folder / sidecar, [folder / sidecar], config)
+        beside = TensorFiles.of(folder / sidecar, [folder / sidecar], config, settings)
         head = _head(beside, config, settings, embedded=False)
         stored |= {name if beside.has_head else f"mtp.{name}": array for name, array in beside.arrays.items()}
 
     text = settings.section("text_config") or content
+    generation = folder / "generation_config.json"
+    asked = Keys(read_json(generation), generation) if generation.exists() else text_keys(settings)  # as transformers
+    sampling, passed_over = sampling_defaults(asked)
     return Checkpoint(
         path=folder,
         format="mlx" if "quantization" in content or (config.recipe.raw_norms and not raw) else "huggingface",
@@ -136,11 +185,13 @@ def open_folder(folder: Path, with_head: bool) -> Checkpoint:
         tensors=tensors,
         stored=stored,
         raw_norms=raw,
-        declared_stops=_token_ids(content, text, read_json(folder / "generation_config.json", optional=True)),
+        declared_stops=_token_ids(content, text, asked.values),
         open_tokenizer=partial(folder_tokenizer, folder),
         declares_head=bool(text.get("mtp_num_hidden_layers")),
         synthetic=bool(settings.section("mtp_bench").get("synthetic")),
         head=head,
+        warnings=warnings + passed_over,
+        sampling=sampling,
     )
 
 
@@ -152,7 +203,10 @@ def open_head(path: Path, config: ModelConfig) -> HeadWeights:
     files = head_file_names(folder, settings, present)
     if not path.is_dir() and path.name not in files:  # a file that its neighbouring config does not describe
         settings = Keys({}, path)
+    warnings: tuple[str, ...] = ()
     if "model_type" in settings.values:
-        refuse_other_model(parse_config(settings.values, settings.origin), config, path)
-    source = TensorFiles.of(path, [folder / name for name in files] if path.is_dir() else [path], config)
-    return _head(source, config, settings, embedded=False)
+        refuse_other_model(own := parse_config(settings.values, settings.origin), config, path)
+        warnings = other_settings(own, config, path)
+    source = TensorFiles.of(path, [folder / name for name in files] if path.is_dir() else [path], config, settings)
+    head = _head(source, config, settings, embedded=False)
+    return replace(head, warnings=head.warnings + warnings)

@@ -1,7 +1,6 @@
 """Where each of a layer's experts lies on disk, and the memory that one is read into."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -25,7 +24,7 @@ class Read(NamedTuple):
 
 
 class Layout:
-    """Where an expert's arrays lie, on disk and in a slot. It is three matrices, each of one array or three."""
+    """Where an expert's arrays lie, on disk and in a slot. It is three matrices, each of up to three arrays."""
 
     def __init__(self, stacks: Sequence[Stack], file_of: Callable[[Place], WeightFile]) -> None:
         def form(weight: Weight) -> Any:
@@ -66,7 +65,7 @@ class Layout:
         following = iter(offsets)
         for sample in self.samples:
             views = [np.ndarray(a.shape, a.dtype, buffer, next(following), a.strides) for a in sample.arrays]
-            yield replace(sample, **dict(zip(("data", "scales", "biases"), views, strict=False)))  # type: ignore[arg-type]
+            yield sample.with_arrays(views)
 
 
 def fill(buffer: NDArray[np.uint8], reads: Sequence[Read]) -> None:

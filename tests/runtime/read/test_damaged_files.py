@@ -21,6 +21,10 @@ def refusal(command):
     return lambda model, *flags: command("mtp", "generate", "--model", model, "--prompt", "Hi", *flags).error
 
 
+def packed(bits, scales):
+    return {"lm_head.weight": torch.ones(2048, 2 * bits).to(torch.uint32), "lm_head.scales": scales}
+
+
 def with_header(content, change):
     length = int.from_bytes(content[:8], "little")
     header = json.loads(content[8 : 8 + length])
@@ -79,10 +83,11 @@ def test_damaged_gguf(tiny_model, tmp_path, refusal, damage, words):
         (lambda t: t | {NORM: torch.ones(65)}, f"model.safetensors: {NORM} has shape [65], but this model needs [64]"),
         (lambda t: t | {"lm_head.weight": t["lm_head.weight"].to(torch.float8_e4m3fn)}, "FP8"),
         (lambda t: t | {"lm_head.qweight": torch.ones(1)}, "GPTQ or AWQ"),
-        (
-            lambda t: t | {"lm_head.weight": torch.ones(1).to(torch.uint32), "lm_head.scales": torch.ones(1).byte()},
-            "MXFP",
-        ),
+        (lambda t: t | packed(4, torch.ones(2048, 1).byte()), "4-bit floats in groups of 64"),
+        (lambda t: t | packed(1, torch.ones(2048, 1)), "1-bit affine quantization in groups of 64, which is not supp"),
+        (lambda t: t | packed(4, torch.ones(2048, 3)), "lm_head.scales has shape [2048, 3]"),
+        (lambda t: {n.replace("lm_head.weight", "lm_head.trellis"): w for n, w in t.items()}, "unknown encoding"),
+        (lambda t: t | {"lm_head.weight": t["lm_head.weight"].to(torch.int8)}, "int8 values"),
         (lambda t: t | {NORM: t[NORM] * torch.nan}, "tensor norm of"),
     ],
 )
@@ -94,14 +99,18 @@ def test_wrong_tensors(tiny_model, tmp_path, refusal, change, words):
     ("top", "text", "words"),
     [
         ({"model_type": "gpt2"}, {}, "unknown architecture 'gpt2'"),
-        ({"quantization_config": {"quant_method": "fp8"}}, {}, "FP8 quantization is not supported; use the BF16"),
+        (
+            {"quantization_config": {"quant_method": "modelopt"}},
+            {},
+            "MODELOPT quantization is not supported; use the BF16",
+        ),
         ({"quantization_config": {"quant_method": "gptq"}}, {}, "GPTQ"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "AWQ"),
-        ({"quantization": {"bits": 4, "mode": "mxfp4"}}, {}, "MXFP4"),
+        ({"quantization": {"bits": 4, "mode": "nf4"}}, {}, "NF4"),
         ({}, {"num_hidden_layers": 10**12}, "num_hidden_layers is 1000000000000"),
         ({}, {"hidden_size": None}, "hidden_size is missing"),
         ({}, {"num_experts_per_tok": 13}, "more experts are chosen"),
-        ({}, {"rope_scaling": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({}, {"rope_scaling": {"rope_type": "yarn"}}, "factor is missing"),
     ],
 )
 def test_wrong_configs(tiny_model, tmp_path, refusal, top, text, words):
