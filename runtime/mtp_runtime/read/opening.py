@@ -10,7 +10,7 @@ from mtp_kernels.errors import MtpError
 
 from ..checkpoint import Checkpoint, HeadWeights
 from .fingerprint import refuse_other_target
-from .gguf_names import choose_gguf, gguf_models, head_file_for
+from .gguf_names import choose_gguf, gguf_models, head_file_for, is_gguf
 from .head_fit import judge_norms, parse_norms, parse_wiring, with_raw_norms
 from .safetensors_layout import open_folder, open_head
 
@@ -41,7 +41,7 @@ def locate(source: Source, purpose: "Purpose" = "model", sketch_in: Path | None 
 
 
 def _separate_head(path: Path, checkpoint: Checkpoint) -> HeadWeights:
-    if path.is_dir() or path.suffix.lower() != ".gguf":
+    if not is_gguf(path):
         return open_head(path, checkpoint.config)
     if not checkpoint.config.recipe.holds_head:
         raise MtpError(f"{path} cannot be the head of a {checkpoint.config.architecture} model; use `mtp train-head`")

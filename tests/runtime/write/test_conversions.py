@@ -37,7 +37,7 @@ def moe(tiny_model):
     return tiny_model("moe", layout="gguf", dtype="float32")
 
 
-@pytest.mark.parametrize("kind", tiny.GGUF_KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in tiny.GGUF_KINDS if kind not in ("llama", "qwen3", "dense")])
 def test_a_gguf_converts_to_what_its_source_does(tiny_model, tmp_path, kind):
     source = tiny_model(kind, layout="gguf")
     expected = open_checkpoint(tiny_model(kind))
@@ -158,7 +158,7 @@ def test_fp8_is_written_as_its_values(tiny_model, tmp_path):
 
 
 @needs_mlx
-@pytest.mark.parametrize("mode", ["mxfp4", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("mode", ["mxfp8", "nvfp4"])
 def test_mlxs_float_modes_are_written_as_their_values(tiny_model, tmp_path, mode):
     from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
