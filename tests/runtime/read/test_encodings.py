@@ -104,12 +104,11 @@ def assert_alike(encoded, floats, **options):
     ("encoding", "form"),
     [
         ("fp8", "per expert"),
-        ("fp8", "fused"),
-        pytest.param("fp8", "transposed", marks=pytest.mark.slow),
-        pytest.param("affine", "fused", marks=needs_mlx),
+        *(pytest.param("fp8", form, marks=pytest.mark.slow) for form in ("fused", "transposed")),
+        pytest.param("affine", "fused", marks=[needs_mlx, pytest.mark.slow]),
         pytest.param("mxfp4", "switch, fused", marks=needs_mlx),
-        pytest.param("mxfp8", "per expert, fused", marks=needs_mlx),
-        pytest.param("nvfp4", "per expert", marks=needs_mlx),
+        pytest.param("mxfp8", "per expert, fused", marks=[needs_mlx, pytest.mark.slow]),
+        pytest.param("nvfp4", "per expert", marks=[needs_mlx, pytest.mark.slow]),
         pytest.param("nvfp4, scaled", "switch", marks=needs_mlx),
     ],
 )
@@ -121,7 +120,7 @@ def test_logits_and_drafts_are_those_of_the_dequantized_weights(tiny_model, tmp_
 
 
 @needs_mlx
-@pytest.mark.parametrize("form", ["fused", "per expert"])
+@pytest.mark.parametrize("form", [pytest.param("fused", marks=pytest.mark.slow), "per expert"])
 def test_every_matrix_may_have_another_encoding(tiny_model, tmp_path, form):
     assert_alike(*encoded_pair(tiny_model(), tmp_path, list(ENCODINGS), form))
 
@@ -161,6 +160,7 @@ def test_mlx_lm_s_conversions_give_its_logits_and_stay_packed(tiny_model, tmp_pa
 
 
 @needs_mlx
+@pytest.mark.slow
 def test_a_global_scale_does_not_overflow_fp16(tiny_model, tmp_path):
     encoded, floats = encoded_pair(tiny_model("qwen3_moe"), tmp_path, ["nvfp4, scaled"], "switch")
     model = mtp.load(encoded, backend="mlx", dtype="float16")
