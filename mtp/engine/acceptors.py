@@ -1,18 +1,21 @@
 """A round's accepting step: from the target's scores to the tokens to emit, on the device or on the host."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Array
+from mtp_kernels.weights import Floats
 from mtp_runtime.layers import Hidden
 from mtp_runtime.target import Target
 
 from ..speculation.contracts import Draft, NonFiniteLogits, Verifier
 from ..speculation.sampling import Distribution, Sampler, softmax_weights
+
+_SCORED_AT_ONCE = 32  # rows of a prompt; each has a logit for every token
 
 
 class Verdict(NamedTuple):
@@ -116,6 +119,23 @@ class Logprobs(NamedTuple):
     logprob: float
     top: list[tuple[int, float]]
 
+    @classmethod
+    def of(cls, token: int, logits: Floats, top: int) -> "Logprobs":
+        total = float(logits.max()) + float(np.log(softmax_weights(logits).sum(dtype=np.float64)))
+        count = min(top, len(logits))
+        best = sorted(np.argpartition(-logits, count - 1)[:count].tolist(), key=lambda t: (-logits[t], t))
+        return cls(token, float(logits[token]) - total, [(other, float(logits[other]) - total) for other in best])
+
+
+def prompt_logprobs(target: Target, hidden: Hidden, following: Sequence[int], top: int) -> Iterator[Logprobs]:
+    """Those of the tokens that follow some rows of a prompt."""
+    for start in range(0, len(following), _SCORED_AT_ONCE):
+        tokens = following[start : start + _SCORED_AT_ONCE]
+        logits = target.logits(hidden.rows(slice(start, start + len(tokens))))
+        if not np.isfinite(logits).all():
+            raise NonFiniteLogits("model")
+        yield from (Logprobs.of(token, row, top) for token, row in zip(tokens, logits, strict=True))
+
 
 class LogprobAcceptor:
     """Another acceptor, noting the log probability of each token that it emits, and of the best few."""
@@ -133,11 +153,7 @@ class LogprobAcceptor:
             drafted, tokens = verdict.read()
             for token, logits in zip(tokens, scores.logits, strict=False):
                 if token >= 0:
-                    total = float(logits.max() + np.log(softmax_weights(logits).sum(dtype=np.float64)))
-                    count = min(self._top, len(logits))
-                    best = sorted(np.argpartition(-logits, count - 1)[:count].tolist(), key=lambda t: (-logits[t], t))
-                    top = [(other, float(logits[other]) - total) for other in best]
-                    self._notes.append(Logprobs(token, float(logits[token]) - total, top))
+                    self._notes.append(Logprobs.of(token, logits, self._top))
             return drafted, tokens
 
         return Verdict(read)

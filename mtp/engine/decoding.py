@@ -1,7 +1,7 @@
 """One sequence in the decode loop: its state, and its own part in each step of a round."""
 
 import operator
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -100,14 +100,21 @@ class Decoding:
             self.context.rows = hidden
             self.drafter.observe(self.context)
 
-    def prefill(self, prompt: Sequence[int], ends: Iterable[int]) -> Iterator[int]:
-        """Consumes the prompt up to each of `ends` in turn, priming the drafter. The last gives the first new token."""
+    def prefill(
+        self, prompt: Sequence[int], ends: Iterable[int], note: Callable[[Hidden, Sequence[int]], None] | None = None
+    ) -> Iterator[int]:
+        """Consumes the prompt up to each of `ends` in turn, priming the drafter. The last gives the first new token.
+
+        `note` is shown each chunk's rows, and the prompt's tokens that follow them.
+        """
         ops = self.target.ops
         self.context.tokens = self.tokens or [prompt[0]]
         self.sampler.advance(prompt, answer=False)
         for start, end in pairwise([self.state.length, *ends]):
             hidden = self.target.forward(ops.tokens(prompt[start:end]), self.state, tapped=self.tapped)
             following = list(prompt[start + 1 : end + 1])
+            if note:
+                note(hidden, following)
             if end == len(prompt):
                 scores = score(self.target, hidden.rows(slice(-1, None)), [self.acceptor])
                 following += self.acceptor(scores, ops.tokens(prompt[-1:]), ()).read()[1]
@@ -147,12 +154,16 @@ class Decoding:
     def _proposals(self) -> tuple[list[Draft], list[Draft]]:
         """The drafts to verify, and any that the policy dropped."""
         drafts: list[Draft] = []
-        wanted = self._depth(drafts)
+        wanted, constraints = self._depth(drafts), self.sampler.constraints
         if self.drafter and wanted:
             proposals = self.drafter.propose(self.context, min(self.policy.most, self.allowed - 1))
             for proposed in proposals:
                 drafts.append(self._checked(proposed))
-                if (wanted := self._depth(drafts)) <= len(drafts):
+                wanted = self._depth(drafts)
+                if constraints and not constraints.permits([draft.token for draft in drafts]):
+                    # One that was drawn by chance goes to the verifier, whose residual must make up for it.
+                    wanted = min(wanted, len(drafts) - (drafts[-1].distribution is None))
+                if wanted <= len(drafts):
                     break
             if isinstance(proposals, Generator):
                 proposals.close()
@@ -164,12 +175,22 @@ class Decoding:
         tokens = ops.tokens(self.tokens[-1:])
         try:
             drafts, dropped = self._proposals()
+            if not drafts:
+                return Block(tokens, drafts, dropped)
+            joined = ops.join([tokens, *as_tokens(ops, [draft.token for draft in drafts])])
+            ops.start(joined)  # the device drafts while Python builds the verification
+            return Block(joined, drafts, dropped)
         except Exception as error:
-            self.failure, drafts, dropped = error, [], []
-        if drafts:
-            tokens = ops.join([tokens, *as_tokens(ops, [draft.token for draft in drafts])])
-            ops.start(tokens)  # the device drafts while Python builds the verification
-        return Block(tokens, drafts, dropped)
+            self.failure = error
+            return Block(tokens)
+
+    def will_rest(self) -> bool:
+        """Whether the round after this one will have no drafts."""
+        try:
+            return self.policy.rests_next_round
+        except Exception as error:
+            self.failure = error
+            return False
 
     def accept(self, verified: Verification) -> Sequence[int]:
         """The tokens to emit: the accepted drafts and one more, up to any stop token. None if it has failed."""
@@ -188,8 +209,8 @@ class Decoding:
         """Adds the round's tokens to the sequence, and shows the drafter their rows."""
         if tokens := verified.tokens:
             self.allowed -= len(tokens)
-            self.sampler.advance(tokens)
             try:
+                self.sampler.advance(tokens)
                 self._show(verified.hidden.rows(slice(len(tokens))), tokens)
             except Exception as error:
                 self.failure = error

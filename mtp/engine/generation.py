@@ -11,16 +11,18 @@ from mtp_kernels.errors import MtpWarning
 from mtp_kernels.kv_types import KvTypes
 from mtp_kernels.ops import Cost
 from mtp_runtime.footprint import peak_resident_bytes
+from mtp_runtime.layers import Hidden
 from mtp_runtime.savings import Traffic
 
 from ..model import Model, non_finite_error
 from ..speculation import verifiers
 from ..speculation.acceptance import Acceptance
+from ..speculation.constraints import Constraints
 from ..speculation.contracts import DepthPolicy, Drafter, NonFiniteLogits, Round
 from ..speculation.drafters.head import HeadDrafter
 from ..speculation.policies import Cutoff
 from ..speculation.sampling import Sampler, SharedNoise, Stream
-from .acceptors import Acceptor, ArgmaxAcceptor, LogprobAcceptor, Logprobs, SamplingAcceptor
+from .acceptors import Acceptor, ArgmaxAcceptor, LogprobAcceptor, Logprobs, SamplingAcceptor, prompt_logprobs
 from .decoding import Decoding
 from .prefixes import Prefixes
 from .profile import phase_costs
@@ -59,6 +61,8 @@ class Generation:
         self.costs: dict[str, Cost] = {}  # of decoding, by phase, where the back end counts them
         self.cached = 0  # tokens of the prompt that a snapshot had already consumed
         self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []  # from its second token on
+        self._prompt_top: int | None = None
         self._decoding: Decoding | None = None
         self._prefill_traffic = self._traffic = Traffic()
 
@@ -78,8 +82,18 @@ class Generation:
                 del lasting[next(iter(lasting))]
         return Cutoff(policy, request.min_confidence) if request.min_confidence else policy
 
-    def record_logprobs(self, top: int) -> None:
+    def constrain(self, constraints: Constraints) -> None:
+        """Binds its tokens, which are then chosen on the host. It replaces the acceptor, so it comes first."""
+        self._sampler.constraints = constraints
+        self.acceptor = SamplingAcceptor(self.model.target, self._sampler, self.request.verifier)
+
+    def record_logprobs(self, top: int, of_prompt: bool = False) -> None:
         self.acceptor = LogprobAcceptor(self.acceptor, top, self.logprobs)
+        self._prompt_top = top if of_prompt else None
+
+    def _note_prompt(self, hidden: Hidden, following: Sequence[int]) -> None:
+        if self._prompt_top is not None:
+            self.prompt_logprobs += prompt_logprobs(self.model.target, hidden, following, self._prompt_top)
 
     def _explained(self, error: Exception) -> Exception:
         if not isinstance(error, NonFiniteLogits):
@@ -98,7 +112,7 @@ class Generation:
             target, self.drafter, self.policy, self._sampler, self.acceptor, self.synchronised
         )
         if prefixes:
-            if snapshot := prefixes.longest(prompt):
+            if self._prompt_top is None and (snapshot := prefixes.longest(prompt)):  # it holds no scores
                 decoding.restore(snapshot, prompt)
                 self.cached = decoding.state.length
             for border in borders:
@@ -109,7 +123,7 @@ class Generation:
             ends += [*range(ends[-1] + chunk, stop, chunk), stop]
         before = target.traffic()
         try:
-            for end in decoding.prefill(prompt, ends[1:]):
+            for end in decoding.prefill(prompt, ends[1:], self._note_prompt):
                 if end == len(prompt):
                     self.token_ids = decoding.tokens[-1:]
                     decoding.allow(self.request.limit - 1, self.request.stops)

@@ -21,7 +21,7 @@ class RunAhead:
         return all(
             not (sequence.timed or sequence.failure or verified.block.drafts or verified.verdict.choices is None)
             and sequence.allowed > 1
-            and sequence.policy.rests_next_round
+            and sequence.will_rest()
             for sequence, verified in passes.items()
         )
 

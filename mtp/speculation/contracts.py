@@ -66,7 +66,7 @@ class Context:
         self.rows = Hidden(None, None)  # the newly committed ones, on the device, for a `Predictor`
         self._ops = ops
         self._sampler = sampler
-        self._only_argmax = sampler.settings.is_argmax and not reads_confidence  # so no logits need be read
+        self._only_argmax = sampler.is_argmax and not reads_confidence  # so no logits need be read
 
     def hidden(self, layer: int | None = None) -> Floats:
         """The target's newly committed rows. The last one led to `tokens[-1]`.
@@ -78,7 +78,7 @@ class Context:
         return self._ops.read_floats(self.rows.normed if layer is None else self.rows.taps[layer].residual)
 
     def sample(self, logits: ArrayLike, after: Sequence[int] = (), ids: ArrayLike | None = None) -> Draft:
-        """Chooses a draft as the target would: with the request's settings and, if coupled, its noise.
+        """Chooses a draft as the target would: with the request's settings, constraints and, if coupled, its noise.
 
         Args:
             logits: One for each token, or for each of `ids`, which ascend.
@@ -90,7 +90,7 @@ class Context:
             raise MtpError(f"a drafter must give {len(candidates)} logits in one row, for ids that ascend")
         if not np.isfinite(scores.max()):
             raise NonFiniteLogits("head")
-        scores = sampler.penalized(scores, after, known)
+        candidates, scores = sampler.candidates(scores, after, known)
         distribution = sampler.settings.distribution(candidates, scores)
         if not sampler.settings.temperature:
             return Draft(int(distribution.ids[0]), 1 / float(softmax_weights(scores).sum()))

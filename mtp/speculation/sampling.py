@@ -16,6 +16,7 @@ from mtp_kernels.ops import Ids
 from mtp_kernels.weights import Floats
 
 from ..settings import SAMPLING, record_class, resolved
+from .constraints import Constraints
 
 _FEW = 4096  # tokens; any more are quicker to leave in place, with zeros between them, than to gather
 
@@ -165,17 +166,24 @@ class SharedNoise(Stream):
 
 
 class Sampler:
-    """One sequence's settings, chance and penalized tokens."""
+    """One sequence's settings, chance, penalized tokens and constraints."""
 
     def __init__(self, settings: Sampling, random: Stream, vocabulary: int) -> None:
         self.settings = settings
         self.random = random
+        self.constraints: Constraints | None = None
         self._vocabulary = vocabulary
         self._seen = np.zeros(vocabulary if settings.penalizes else 0, bool)
         self._answered = np.zeros(len(self._seen), np.int32)
 
+    @property
+    def is_argmax(self) -> bool:
+        return self.settings.is_argmax and not self.constraints
+
     def advance(self, tokens: Sequence[int], answer: bool = True) -> None:
         self.random.position += len(tokens)
+        if self.constraints and answer:
+            self.constraints.advance(tokens)
         if self.settings.penalizes:
             self._seen[list(tokens)] = True
             np.add.at(self._answered, list(tokens), answer)
@@ -189,5 +197,19 @@ class Sampler:
         np.add.at(answered, list(after), 1)
         return self.settings.penalized(logits, *((seen, answered) if ids is None else (seen[ids], answered[ids])))
 
+    def candidates(self, logits: Floats, after: Sequence[int], ids: Ids | None = None) -> tuple[Ids, Floats]:
+        """The ids that may follow the drafts in `after`, and their logits with bias and penalties."""
+        listed = all_ids(self._vocabulary) if ids is None else ids
+        if not self.constraints:
+            return listed, self.penalized(logits, after, ids)
+        places = slice(None) if ids is None else ids
+        logits = self.penalized(logits + self.constraints.added[places], after, ids)
+        if (mask := self.constraints.permitted(after)) is None:
+            return listed, logits
+        if (kept := mask[places] & np.isfinite(logits)).any():
+            return listed[kept], logits[kept]
+        listed = all_ids(self._vocabulary)[mask]  # a drafter's shortlist has none of them, so it must guess
+        return listed, self.constraints.added[listed]
+
     def distribution(self, logits: Floats, after: Sequence[int]) -> Distribution:
-        return self.settings.distribution(all_ids(self._vocabulary), self.penalized(logits, after))
+        return self.settings.distribution(*self.candidates(logits, after))
