@@ -5,14 +5,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from mtp_kernels.errors import MtpError
 
 from .. import terminal
-from ..settings import BATCH_SIZE, DECODING, LOADING, MODEL, Setting, only
+from ..settings import BATCH_SIZE, DECODING, LOADING, MODEL, SAMPLING, Setting, only
 from ..terminal import note, print_json, print_table, printable
-from .flags import Json, Profile, whole_numbers, with_flags
+from .flags import Json, Profile, was_given, whole_numbers, with_flags
 
 if TYPE_CHECKING:
     from ..engine.generation import Generation
@@ -40,6 +40,17 @@ def _load(flags: dict[str, Any]) -> tuple["Model", "Options"]:
     model = load(flags["model"], **only(LOADING, flags))
     options["draft_model"] = load_draft_model(flags["draft_model"], model) if flags["draft_model"] else None
     return model, options
+
+
+def _checkpoint_defaults(model: "Model", command_line: Context) -> Any:
+    """The sampling settings that the checkpoint asks for, and that no flag overrides."""
+    asked = model.checkpoint.sampling.items()
+    return {name: SAMPLING[name].kind(value) for name, value in asked if not was_given(command_line, name)}
+
+
+def _note_defaults(taken: dict[str, float]) -> None:
+    if listed := " ".join(f"{SAMPLING[name].flag} {value:g}" for name, value in taken.items()):
+        note(f"sampling defaults from the checkpoint: {listed}")
 
 
 def _summary(result: "Result", flags: dict[str, Any]) -> str:
@@ -122,21 +133,28 @@ def generate(
 
 @with_flags(_settings("raw", "ignore_eos", max_tokens=4096))
 def chat(
+    command_line: Context,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     color: Annotated[bool, Option("--color", "--colour", help="Show accepted drafts in green.")] = False,
     prefix_cache_mb: PrefixCache = _PREFIX_CACHE_MB,
     **flags: Any,
 ) -> None:
-    """Chat in the terminal, with tok/s and acceptance after each reply."""
+    """Chat in the terminal, with tok/s and acceptance after each reply.
+
+    A sampling flag that is left out takes the checkpoint's default, if it names one.
+    """
     from ..chat.session import Session
 
-    Session(*_load(flags), system, color, prefix_cache_mb * 10**6).run()
+    model, options = _load(flags)
+    _note_defaults(taken := _checkpoint_defaults(model, command_line))
+    Session(model, options | taken, system, color, prefix_cache_mb * 10**6).run()
 
 
 @with_flags(
     [replace(BATCH_SIZE, default=8, most=256), *_settings("raw", "ignore_eos", max_tokens=8192, temperature=1.0)]
 )
 def serve(
+    command_line: Context,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="MTP_API_KEY", help="Require this bearer token.")] = None,
@@ -149,7 +167,8 @@ def serve(
 ) -> None:
     """Serve OpenAI's API: chat, completions and tool calls.
 
-    --max-tokens and the sampling flags are defaults, for requests that give none.
+    --max-tokens and the sampling flags are defaults, for requests that give none. A sampling flag that is left out
+    takes the checkpoint's default, if it names one.
     """
     if api_key is not None and not api_key.strip():
         raise MtpError("the API key is empty; give one, or leave out --api-key")
@@ -158,7 +177,15 @@ def serve(
     except ModuleNotFoundError as error:
         raise MtpError(f'the server needs {error.name}; run pip install ".[serve]" in the checkout') from None
 
+    taken: Any = {}
+
+    def load() -> tuple["Model", "Options"]:
+        model, options = _load(flags)
+        taken.update(_checkpoint_defaults(model, command_line))
+        return model, options | taken
+
     sizes = (flags["batch_size"], queue, context, prefix_cache_mb * 10**6, max_body_mb * 10**6)
-    server = Server(ServerSettings(flags["model"], host, port, api_key, *sizes, record), lambda: _load(flags))
+    server = Server(ServerSettings(flags["model"], host, port, api_key, *sizes, record), load)
     note(f"serving {flags['model']} at {server.url}/v1; Ctrl-C stops")
+    _note_defaults(taken)
     server.serve_until_stopped()

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from mtp_kernels.errors import MtpError
 
@@ -55,6 +55,12 @@ def with_flags(
         return run
 
     return decorate
+
+
+def was_given(command_line: Context, name: str) -> bool:
+    """Whether a flag was typed, even with the value that is its default."""
+    source = command_line.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
 
 
 def whole_numbers(text: str, flag: str) -> list[int]:
