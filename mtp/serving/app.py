@@ -5,7 +5,7 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from mtp_runtime.tokenizer import Tokenizer
 
-from .errors import ApiError
+from .errors import ApiError, logged
 from .metrics import Metrics
 from .requests import ChoiceRequest, RequestReader
 from .responses import ChatWriter, Writer
@@ -26,6 +26,8 @@ from .schemas import ChatBody, CompletionBody, parse_body
 
 _KEEP_ALIVE_S = 10  # a long prompt or tool call gives nothing to send, and clients time out on silence
 _MOST_DROPPED = 10**8  # bytes
+_LARGE = 10**5  # bytes; larger bodies are read one at a time, so that their memory does not add up
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
 class _Exchange:
@@ -70,7 +72,9 @@ class _Exchange:
                 updates.append(await self._next())
         finally:
             self._close()
-        return JSONResponse(self._writer.whole(updates))
+        # In pieces, as `json.dumps` would hold up every thread for as long as a large response takes.
+        text = await run_in_threadpool(lambda: "".join(_ENCODER.iterencode(self._writer.whole(updates))))
+        return Response(text, media_type="application/json")
 
     async def stream(self, with_usage: bool, metrics: Metrics) -> AsyncIterator[str]:
         def event(content: Any) -> str:
@@ -86,12 +90,14 @@ class _Exchange:
                 except TimeoutError:
                     text = ": working\n\n"
                 yield text
+                await asyncio.sleep(0)  # many updates may be waiting, and so may other clients
             if with_usage:
                 yield event(self._writer.usage_chunk())
             yield "data: [DONE]\n\n"
-        except ApiError as error:
-            metrics.errors.labels(error.status).inc()
-            yield event(error.body)
+        except Exception as error:
+            failure = error if isinstance(error, ApiError) else logged(error)
+            metrics.errors.labels(failure.status).inc()
+            yield event(failure.body)
         finally:
             self._close()
 
@@ -131,12 +137,20 @@ def make_app(
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "mtp-bench"}
     card |= {"max_model_len": reader.context}
 
+    one_large = asyncio.Lock()
+
+    def read(
+        kind: type[ChatBody | CompletionBody], raw: bytes
+    ) -> tuple[ChatBody | CompletionBody, list[ChoiceRequest]]:
+        body = parse_body(kind, raw, limit)
+        scheduler.check_room(body.per_prompt * (len(body.prompt) if isinstance(body, CompletionBody) else 1))
+        return body, reader.choices(body)
+
     async def answer(request: Request, kind: type[ChatBody | CompletionBody], writer_kind: type[Writer]) -> Response:
-        body = await run_in_threadpool(parse_body, kind, await _read_body(request, limit))
-        scheduler.check_room(body.n * (len(body.prompt) if isinstance(body, CompletionBody) else 1))
-        choices = await run_in_threadpool(reader.choices, body)
-        writer = writer_kind(name, tokenizer, len(choices), body.n, choices[0].logprobs is not None)
-        exchange = _Exchange(request, scheduler, choices, writer)
+        raw = await _read_body(request, limit)
+        async with one_large if len(raw) > _LARGE else nullcontext():
+            body, choices = await run_in_threadpool(read, kind, raw)
+        exchange = _Exchange(request, scheduler, choices, writer_kind(name, tokenizer, body, len(choices)))
         if not body.stream:
             return await exchange.whole()
         events = exchange.stream(bool(body.stream_options.include_usage), metrics)
@@ -178,6 +192,10 @@ def make_app(
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}; this server has POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
         return await refuse(request, ApiError(error.status_code, message))
+
+    @app.exception_handler(Exception)
+    async def fail(request: Request, error: Exception) -> Response:
+        return await refuse(request, ApiError(500, str(error) or type(error).__name__))  # uvicorn logs it
 
     app.include_router(guarded)
     return app

@@ -72,12 +72,13 @@ class Recorder:
 
     def __call__(self, running: Running, outcome: str) -> None:
         job, generation = running.job, running.reply.generation
-        if not generation.token_ids:
+        if not running.reply.tokens:
             return
         result = generation.result()
         rounds = {"id": job.name, "choice": job.choice, "time": time.time(), "outcome": outcome}
         rounds |= {key: getattr(result, key) for key in _OF_RESULT} | asdict(generation.request.sampling)
         rounds |= {"usage": running.usage._asdict(), "rounds": [asdict(finished) for finished in generation.rounds]}
+        rounds |= job.request.rules.record if job.request.rules else {}
         prompt = _line({"id": job.name, "choice": job.choice} | job.request.record)
         try:
             if job.request.record.get("prompt", "text").strip():  # a prompt set cannot hold a blank one

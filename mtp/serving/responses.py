@@ -1,23 +1,34 @@
 """Updates as OpenAI's chunks, or gathered into one response."""
 
+import codecs
 import json
+import math
 import secrets
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from heapq import nlargest
 from typing import Any
 
 from mtp_runtime.tokenizer import Tokenizer
 
 from ..chat.calls import Call
 from ..chat.parser import Part, Text
+from ..engine.acceptors import Logprobs
 from .scheduler import Update, Usage
+from .schemas import ChatBody, CompletionBody
 
 Json = dict[str, Any]
+_UTF8 = codecs.getincrementaldecoder("utf-8")
 
 
 def _joined(parts: Sequence[Part], kind: str) -> str:
     return "".join(part.text for part in parts if isinstance(part, Text) and part.kind == kind)
+
+
+def _mean_logprob(updates: Sequence[Update]) -> float:
+    scores = [each.logprob for update in updates if not update.is_echo for each in update.logprobs]
+    return sum(scores) / len(scores) if scores else -math.inf
 
 
 class Writer:
@@ -25,10 +36,13 @@ class Writer:
 
     _prefix, _whole_kind, _chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, tokenizer: Tokenizer, choices: int, per_prompt: int, logprobs: bool) -> None:
+    def __init__(self, model: str, tokenizer: Tokenizer, body: ChatBody | CompletionBody, choices: int) -> None:
         self.name = f"{self._prefix}-{secrets.token_hex(12)}"
         self._head = {"id": self.name, "created": int(time.time()), "model": model}
-        self._tokenizer, self._choices, self._per_prompt, self._logprobs = tokenizer, choices, per_prompt, logprobs
+        self._tokenizer, self._choices, self._per_prompt, self._shown = tokenizer, choices, body.per_prompt, body.n
+        self._logprobs = body.logprobs is not None and body.logprobs is not False
+        self._as_function = isinstance(body, ChatBody) and bool(body.functions)  # the older form of a call
+        self._decoders = defaultdict[int, codecs.IncrementalDecoder](lambda: _UTF8("replace"))
         self._usages: dict[int, Usage] = {}
         self._written: Counter[int] = Counter()  # by choice: characters, or in a chat, calls
 
@@ -55,15 +69,22 @@ class Writer:
     def _token(self, token: int) -> str:
         return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
 
+    def _rivals(self, scored: Logprobs) -> dict[str, float]:
+        """The best tokens by their text. Of two with the same text, the likelier stays."""
+        rivals: dict[str, float] = {}
+        for token, logprob in scored.top:
+            rivals.setdefault(self._token(token), logprob)
+        return rivals
+
     def _scores(self, update: Update) -> Json:
-        offsets, tokens = [], [self._token(each.token) for each in update.logprobs]
-        for token in tokens:
+        offsets, decoder = [], self._decoders[update.choice]
+        for each in update.logprobs:
             offsets.append(self._written[update.choice])
-            self._written[update.choice] += len(token)
+            self._written[update.choice] += len(decoder.decode(self._tokenizer.token_bytes(each.token)))
         return {
-            "tokens": tokens,
-            "token_logprobs": [each.logprob for each in update.logprobs],
-            "top_logprobs": [{self._token(token): logprob for token, logprob in each.top} for each in update.logprobs],
+            "tokens": [self._token(each.token) for each in update.logprobs],
+            "token_logprobs": [None if math.isnan(each.logprob) else each.logprob for each in update.logprobs],
+            "top_logprobs": [None if math.isnan(each.logprob) else self._rivals(each) for each in update.logprobs],
             "text_offset": offsets,
         }
 
@@ -71,7 +92,8 @@ class Writer:
         return {"text": _joined(update.parts, "content")}
 
     def _choice(self, update: Update, streamed: bool) -> Json:
-        ending = {"logprobs": self._scores(update) if self._logprobs else None, "finish_reason": update.finish_reason}
+        reason = "function_call" if self._as_function and update.finish_reason == "tool_calls" else update.finish_reason
+        ending = {"logprobs": self._scores(update) if self._logprobs else None, "finish_reason": reason}
         return {"index": update.choice, **self._body(update, streamed), **ending}
 
     def note(self, update: Update) -> None:
@@ -87,12 +109,20 @@ class Writer:
     def usage_chunk(self) -> Json:
         return self._head | {"object": self._chunk_kind, "choices": [], "usage": self._usage()}
 
+    def _kept(self, updates: Sequence[Update]) -> Iterator[list[Update]]:
+        """The updates of each choice to show: all, or with `best_of`, each prompt's likeliest for their length."""
+        by_choice: list[list[Update]] = [[] for _ in range(self._choices)]
+        for update in updates:
+            by_choice[update.choice].append(update)
+        for start in range(0, self._choices, self._per_prompt):
+            rivals = by_choice[start : start + self._per_prompt]
+            yield from rivals if self._shown == len(rivals) else nlargest(self._shown, rivals, _mean_logprob)
+
     def whole(self, updates: Sequence[Update]) -> Json:
         choices = []
-        for choice in range(self._choices):
-            own = [update for update in updates if update.choice == choice]
+        for index, own in enumerate(self._kept(updates)):
             parts, logprobs = [p for u in own for p in u.parts], [each for u in own for each in u.logprobs]
-            choices.append(self._choice(own[-1]._replace(parts=parts, logprobs=logprobs), streamed=False))
+            choices.append(self._choice(Update(index, parts, logprobs, own[-1].finish_reason, None), streamed=False))
         return self._head | {"object": self._whole_kind, "choices": choices, "usage": self._usage()}
 
 
@@ -117,7 +147,8 @@ class ChatWriter(Writer):
             calls[-1] |= {"index": self._written[update.choice]} if streamed else {}
             self._written[update.choice] += 1
         texts = {"reasoning_content": _joined(update.parts, "reasoning"), "content": _joined(update.parts, "content")}
-        said = {key: value for key, value in (texts | {"tool_calls": calls}).items() if value}
+        called: Json = {"function_call": calls[0]["function"]} if calls and self._as_function else {"tool_calls": calls}
+        said = {key: value for key, value in (texts | called).items() if value}
         return (
             {"delta": said} if streamed else {"message": {"role": "assistant", "content": None if calls else ""} | said}
         )

@@ -1,8 +1,8 @@
 """The one thread that owns the model. It decodes the requests that hold slots together."""
 
+import math
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -13,16 +13,17 @@ from typing import NamedTuple
 from mtp_kernels.errors import MtpError
 from mtp_runtime.savings import ExpertSource
 
-from ..chat.parser import Part
+from ..chat.parser import Part, Text
 from ..chat.reply import Reply
 from ..engine.acceptors import Logprobs
 from ..engine.generation import Generation, decode_round
 from ..engine.prefixes import Prefixes
 from ..engine.prompts import tokenizer_of
 from ..model import Model
-from ..terminal import note
-from .errors import ApiError
+from .errors import ApiError, logged
 from .requests import ChoiceRequest
+
+_ECHOED_AT_ONCE = 256  # tokens in a chunk of a stream
 
 
 class Usage(NamedTuple):
@@ -42,6 +43,7 @@ class Update(NamedTuple):
     logprobs: list[Logprobs]
     finish_reason: str | None
     usage: Usage | None  # with the finish
+    is_echo: bool = False  # it is of the prompt
 
 
 @dataclass(eq=False)
@@ -69,6 +71,15 @@ class Running(NamedTuple):
 
 
 Observer = Callable[[Running, str], None]  # told of each job that leaves its slot, and why
+
+
+def _echo(running: Running) -> Iterator[Update]:
+    """The prompt's text and its tokens' log probabilities. Nothing predicts the first token, so it has NaN."""
+    job, scored = running.job, running.reply.generation.prompt_logprobs
+    first = [] if job.request.logprobs is None else [Logprobs(job.request.ids[0], math.nan, [])]
+    yield Update(job.choice, [Text("content", job.request.echo or "")], first, None, None, True)
+    for start in range(0, len(scored), _ECHOED_AT_ONCE):
+        yield Update(job.choice, [], scored[start : start + _ECHOED_AT_ONCE], None, None, True)
 
 
 class Scheduler:
@@ -131,7 +142,10 @@ class Scheduler:
     def _leave(self, running: Running, outcome: str, last: Update | ApiError | None) -> None:
         """Ends a job. The client hears last, so that it finds the slot free and the counts up to date."""
         for observer in self.observers:
-            observer(running, outcome)
+            try:
+                observer(running, outcome)
+            except Exception as error:  # the reply is sound, and is still sent
+                logged(error)
         with self._changed:
             self.running.remove(running)
         if last is not None:
@@ -142,27 +156,44 @@ class Scheduler:
         """Turns an error into the end of the jobs that it touched. The server goes on."""
         try:
             yield
-        except Exception as error:
-            if not isinstance(error, MtpError | MemoryError):
-                traceback.print_exception(error)
-            note(f"error: {(message := str(error) or type(error).__name__)}")
+        except BaseException as error:  # a Rust library's panic is no Exception, and no signal reaches this thread
+            failure = logged(error)
             for running in [running for running in affected if running in self.running]:
-                self._leave(running, "error", ApiError(500, message))
+                self._leave(running, "error", failure)
+
+    def _begin(self, model: Model, job: Job) -> Running:
+        request = job.request
+        generation = Generation(model, request.ids, **request.options)
+        if request.rules:
+            generation.constrain(request.rules.constraints(model.checkpoint))
+        if request.logprobs is not None:
+            generation.record_logprobs(request.logprobs, of_prompt=request.echo is not None)
+        reply = Reply(generation, tokenizer_of(model.checkpoint), request.dialect)
+        return Running(job, reply, generation.prefill(self.prefixes, request.borders))
 
     def _admit(self, model: Model) -> None:
+        """Fills the free slots. A job begins outside the lock, which the event loop takes too."""
         with self._changed:
             self.waiting = deque(job for job in self.waiting if not job.cancelled)
-            while self.waiting and len(self.running) < self._batch_size:
-                job = self.waiting.popleft()
-                try:
-                    generation = Generation(model, job.request.ids, **job.request.options)
-                except Exception as error:  # a researcher's drafter can fail in any way
-                    job.send(ApiError(500, str(error)))
-                    continue
-                if job.request.logprobs is not None:
-                    generation.record_logprobs(job.request.logprobs)
-                reply = Reply(generation, tokenizer_of(model.checkpoint), job.request.dialect)
-                self.running.append(Running(job, reply, generation.prefill(self.prefixes, job.request.borders)))
+        while self.waiting and len(self.running) < self._batch_size:
+            job, begun = self.waiting[0], []
+            try:
+                begun.append(self._begin(model, job))
+            except BaseException as error:  # a researcher's drafter can fail in any way
+                job.send(logged(error))
+            with self._changed:
+                self.waiting.popleft()
+                self.running += begun
+
+    def _prefill(self, running: Running) -> None:
+        job = running.job
+        if next(running.prefill) < len(job.request.ids):
+            return
+        for update in () if job.request.echo is None else _echo(running):
+            job.send(update)
+        if job.request.only_prompt:
+            return self._leave(running, "length", Update(job.choice, [], [], "length", running.usage))
+        self._report(running)
 
     def _report(self, running: Running) -> None:
         job, reply, generation = running.job, running.reply, running.reply.generation
@@ -171,7 +202,8 @@ class Scheduler:
             return
         job.first_token_s = job.first_token_s or time.monotonic() - job.arrived
         scored = generation.logprobs[new[0][0] : reply.tokens]
-        logprobs = [each for each in scored if each.token not in generation.request.stops]
+        # After an echo, clients count back from the end to find the prompt's, so a stop token keeps its place.
+        logprobs = [e for e in scored if job.request.echo is not None or e.token not in generation.request.stops]
         update = Update(job.choice, [part for _, parts in new for part in parts], logprobs, reply.finish_reason, None)
         if reply.finish_reason:
             generation.keep(self.prefixes)
@@ -189,8 +221,7 @@ class Scheduler:
         self._admit(model)
         for running in [running for running in self.running if not running.reply.tokens][:1]:
             with self._failing([running]):
-                next(running.prefill)
-                self._report(running)
+                self._prefill(running)
         self._drop_cancelled()
         if decoding := [running for running in self.running if running.reply.tokens]:
             with self._failing(decoding):

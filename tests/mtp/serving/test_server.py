@@ -1,75 +1,33 @@
 """`mtp serve`, really started, and the official `openai` client."""
 
-import contextlib
+import io
 import json
-import re
+import shutil
 import signal
 import socket
-import subprocess
-import time
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import numpy as np
 import openai
 import psutil
+import pydantic
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+import torch
+import transformers
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
+from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 from scipy.special import log_softmax
 
 import mtp
 import scripted
-from environment import BACKENDS, program
+from environment import BACKENDS
+from mtp.serving.foreign import HARMLESS, NEUTRAL
+from mtp.serving.schemas import ChatBody, CompletionBody
 from mtp_experiments import run_sweep
+from served import ASKED, serving
 
-ASKED = [{"role": "user", "content": "Explain: sockets"}]
 ENDLESS = {"prompt": "Once", "max_tokens": 4000, "temperature": 0, "extra_body": {"ignore_eos": True}}
-
-
-class Served:
-    def __init__(self, process):
-        self.process, line = process, process.stderr.readline()
-        found = re.search(r"at (http://127.0.0.1:\d+)/v1", line)
-        assert found, line + process.stderr.read()
-        self.url = found[1]
-        self.client = openai.OpenAI(base_url=self.url + "/v1", api_key="secret", max_retries=0, timeout=120)
-
-    def chat(self, messages=ASKED, **settings):
-        settings = {"temperature": 0, "max_tokens": 24} | settings
-        return self.client.chat.completions.create(model="any", messages=messages, **settings)
-
-    def complete(self, **settings):
-        return self.client.completions.create(model="any", **settings)
-
-    def fetch(self, path, body=None, key="secret"):
-        request = urllib.request.Request(self.url + path, body, {"Authorization": f"Bearer {key}"})
-        try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-                return response.status, response.read().decode()
-        except urllib.error.HTTPError as error:
-            return error.code, error.read().decode()
-
-    def metric(self, name, **labels):
-        samples = (s for family in text_string_to_metric_families(self.fetch("/metrics")[1]) for s in family.samples)
-        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
-
-    def wait_for(self, name, value):
-        for _ in range(3000):
-            if self.metric(name) == value:
-                return
-            time.sleep(0.01)
-        raise AssertionError(f"{name} never became {value}")
-
-
-@contextlib.contextmanager
-def serving(*flags):
-    line = [program("mtp"), "serve", "--port", "0", "--api-key", "secret", *map(str, flags)]
-    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield Served(process)
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +106,108 @@ def test_an_untidy_history_is_taken(server, model):
     assert reply["choices"][0]["message"]["content"] == mtp.generate(model, tidy, max_tokens=6).text
 
 
+def post(server, route="completions", **body):
+    status, text = server.fetch(f"/v1/{route}", json.dumps(body).encode())
+    assert status == 200, text
+    return json.loads(text)
+
+
+def test_every_field_of_the_openai_package_is_known():
+    ours = ChatBody.model_fields.keys() | CompletionBody.model_fields.keys() | HARMLESS | NEUTRAL.keys()
+    theirs = ChatParams.__annotations__.keys() | CompletionParams.__annotations__.keys()
+    assert theirs - ours <= {"audio", "moderation", "web_search_options"}
+
+
+def test_neutral_fields_and_whole_floats_change_nothing(server):
+    neutral = {name: values[0] for name, values in NEUTRAL.items()} | {"min_tokens": 0, "logit_bias": []}
+    for route, asked in (("completions", {"prompt": [5.0, 6]}), ("chat/completions", {"messages": ASKED})):
+        plain = post(server, route, **asked, max_tokens=4, seed=1, top_k=9, n=2)
+        dressed = post(server, route, **asked, **neutral, max_tokens=4.0, seed=1.0, top_k=9.0, n=2.0)
+        assert plain["choices"] == dressed["choices"]
+
+
+def test_logit_bias_and_min_tokens_are_transformers_processors(server, model):
+    ids, stops, bias = [5, 6, 7], sorted(model.checkpoint.stop_ids), {2045: 100.0, 300: 4.0, 13: -100.0}
+    processors = [
+        transformers.SequenceBiasLogitsProcessor([[[token], value] for token, value in bias.items()]),
+        transformers.MinNewTokensLengthLogitsProcessor(3, 9, stops),
+    ]
+    while ids[-1] not in stops:
+        logits = torch.tensor(model.logits(ids)[-1:])
+        ids.append(int(transformers.LogitsProcessorList(processors)(torch.tensor([ids]), logits).argmax()))
+    reply = post(server, prompt=ids[:3], logit_bias=bias, min_tokens=9, temperature=0)
+    assert reply["usage"]["completion_tokens"] == len(ids) - 3 == 10
+    assert reply["choices"][0]["text"] == model.checkpoint.tokenizer.decode(ids[3:-1])
+
+
+def test_echo_scores_the_prompt_as_an_evaluation_harness_reads_it(server, model):
+    text = "Café 語 was shut. " * 50
+    ids = model.checkpoint.tokenizer.encode(text)
+    rows = log_softmax(model.logits(ids)[:-1], -1)
+    asked = {"echo": True, "logprobs": 1, "temperature": 0}
+    # The first leaves a snapshot, which has no scores. The last ends at once, and its stop token must be listed.
+    for more, new in (({"max_tokens": 1}, 1), ({"max_tokens": 0}, 0), ({"logit_bias": {2045: 100}}, 1)):
+        reply = post(server, prompt=[ids, [5]], **asked, **more)
+        scored, echoed = reply["choices"][0]["logprobs"], reply["choices"][0]["text"]
+        assert len(ids) > 512 and len(scored["tokens"]) == len(ids) + new == reply["usage"]["total_tokens"] - 1 - new
+        assert echoed.startswith(text) and scored["token_logprobs"][0] is scored["top_logprobs"][0] is None
+        found = scored["token_logprobs"][1 : len(ids)]
+        np.testing.assert_allclose(found, rows[range(len(rows)), ids[1:]], atol=1e-4)
+        best = [max(top.values()) for top in scored["top_logprobs"][1 : len(ids)]]
+        np.testing.assert_allclose(best, rows.max(-1), atol=1e-4)
+        assert text[scored["text_offset"][len(ids) - 1] :] == scored["tokens"][len(ids) - 1]
+    chunks = [chunk.choices[0] for chunk in server.complete(prompt=text, max_tokens=0, stream=True, **asked)]
+    assert "".join(chunk.text for chunk in chunks) == text and chunks[-1].finish_reason == "length"
+    assert [score for chunk in chunks for score in chunk.logprobs.token_logprobs][1:] == found
+
+
+def test_best_of_keeps_the_likeliest(server):
+    asked = {"prompt": ["Once", "Then"], "max_tokens": 5, "seed": 3, "ignore_eos": True}
+    every = post(server, **asked, n=3, logprobs=0)["choices"]
+    best = [max(own, key=lambda c: sum(c["logprobs"]["token_logprobs"]))["text"] for own in (every[:3], every[3:])]
+    kept = post(server, **asked, best_of=3)["choices"]
+    assert [(c["index"], c["text"], c["logprobs"]) for c in kept] == [(0, best[0], None), (1, best[1], None)]
+
+
+def test_the_clients_parse_gets_its_model(server):
+    class Verdict(pydantic.BaseModel):
+        mood: Literal["glad", "sad"]
+        sure: bool
+
+    for more in ({}, {"reasoning_effort": "high", "logit_bias": {2047: 100}}):
+        reply = server.client.chat.completions.parse(
+            model="any", messages=ASKED, response_format=Verdict, max_tokens=200, seed=1, n=2, **more
+        )
+        assert all(isinstance(choice.message.parsed, Verdict) for choice in reply.choices)
+
+
+@pytest.mark.slow
+def test_a_checkpoints_sampling_a_seed_flag_and_a_recording_of_ids(tmp_path, model):
+    folder = shutil.copytree(model.checkpoint.path, tmp_path / "model")
+    asked = {"do_sample": True, "temperature": 1.7, "top_k": 20, "top_p": 0.5}
+    (folder / "generation_config.json").write_text(json.dumps(asked))
+    with serving("--model", folder, "--backend", "cpu", "--top-p", 1, "--seed", 7, "--record", tmp_path) as server:
+        assert server.process.stderr.readline().endswith("checkpoint: --temperature 1.7 --top-k 20\n")
+        for fields in ({}, {"top_k": 0}):
+            choices = post(server, prompt=[5, 6], n=2, max_tokens=8, **fields)["choices"]
+            options = {"temperature": 1.7, "top_k": 20, "max_tokens": 8} | fields
+            wanted = [mtp.generate(model, [5, 6], seed=seed, **options).text for seed in (7, 8)]
+            assert [choice["text"] for choice in choices] == wanted and wanted[0] != wanted[1]
+    brief = {"block_size": 1, "max_tokens": 2, "backend": "cpu", "dtype": "float32", "threads": 1}
+    trials = run_sweep(prompts=tmp_path / "prompts.jsonl", out=tmp_path / "run", **brief)
+    assert set(map(tuple, trials.prompt_ids)) == {(5, 6)}
+
+
+def test_chat_starts_from_the_checkpoints_sampling(command, monkeypatch, tmp_path, model):
+    folder = shutil.copytree(model.checkpoint.path, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"temperature": 3.0}))
+    for flags, temperature in (((), 3), (("--temperature", 0), 0)):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Explain: sockets\n")))
+        said = command("mtp", "chat", "--model", folder, "--backend", "cpu", "--seed", 1, "--max-tokens", 8, *flags)
+        wanted = mtp.generate(model, ASKED, temperature=temperature, seed=1, max_tokens=8).text
+        assert said.out.strip() == wanted.strip() and ("--temperature 3" in said.err) == (not flags)
+
+
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
 
 
@@ -162,7 +222,25 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}
         (b"\n" * 2 * 10**7, 413, "--max-body-mb"),  # more than the sockets' buffers hold
         ({"messages": []}, 400, "messages"),
         ({"frequency_penalty": 1000}, 400, "frequency_penalty"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"response_format": {"type": "yaml"}}, 400, "response_format"),
+        ({"response_format": {"type": "json_schema"}}, 400, "lacks its json_schema"),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, 400, "ignore_eos"),
+        ({"response_format": {"type": "json_object", "schema": {"uniqueItems": True}}}, 400, "uniqueItems"),
+        ({"response_format": {"type": "json_object", "schema": {"enum": ["a" * 10**4] * 30}}}, 400, "characters"),
+        ({"response_format": {"type": "json_object", "schema": {"anyOf": [{}] * 2000}}}, 400, "1,000 objects"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, 400, "not in tools"),
+        ({"logit_bias": {"2048": 1}}, 400, "from 0 to 2047"),
+        ({"logit_bias": {"five": 1}}, 400, "logit_bias"),
+        ({"logit_bias": dict.fromkeys(range(40_000), 1)}, 400, "30,000 tokens"),
+        ({"min_tokens": 5, "max_tokens": 4}, 400, "min_tokens"),
+        ({"max_tokens": 4.5}, 400, "max_tokens"),
+        ({"max_tokens": 0}, 400, "max_tokens"),
+        ({"n": 10**9}, 400, "n: "),
+        ({"use_beam_search": True}, 400, "use_beam_search"),
+        ({"echo": True}, 400, "echo"),
+        ({"messages": [{}] * 30_000}, 400, "20,000 items"),
+        ({"metadata": [[]] * 210_000}, 413, "marks"),
+        ({"messages": [{"role": "user", "content": "hello wor " * 90_000}]}, 400, "maximum context length"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
         ({"top_k": 10**400}, 400, "top_k"),
         ({"chat_template_kwargs": {"enable_thinking": "false"}}, 400, "true or false"),
@@ -247,6 +325,10 @@ def test_a_tool_call_round_trip_is_recorded_and_replayed(tiny_model, tmp_path, b
         answer = server.chat([*messages, whole.choices[0].message, result], tools=tools, reasoning_effort="none")
         assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == ("It will rain in Oslo.", "stop")
         assert answer.usage.prompt_tokens_details.cached_tokens > 0
+        if backend == "cpu":
+            older = server.chat(messages, functions=[tools[0]["function"]], function_call={"name": "weather"})
+            called = older.choices[0].message.function_call
+            assert (called.arguments, older.choices[0].finish_reason) == (call.function.arguments, "function_call")
         (folder / "model.safetensors").touch()
         assert server.fetch("/health")[0] == 503  # the streamed file has changed
         with pytest.raises(openai.APIError, match="changed"):
