@@ -7,7 +7,7 @@ from typing import Any
 
 from mtp_kernels.errors import MtpError
 
-from .limits import MAX_RECORD, check_record_length
+from .limits import MAX_RECORD, TooManyPrompts, check_record_length
 from .messages import folded, is_message
 from .records import PROMPT_FIELDS, REQUESTS
 
@@ -17,10 +17,10 @@ _DECODER = json.JSONDecoder()
 
 
 def _skip(text: str, at: int) -> int:
-    return found.end() if (found := _BETWEEN.match(text, at)) else at
+    return _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
 
 
-def _values(text: str, source: object) -> Iterator[tuple[int, Any]]:
+def json_values(text: str, source: object) -> Iterator[tuple[int, Any]]:
     """Each value with its line. Those of a list come one by one, so that a long list is never in memory whole."""
     at, line, counted = _skip(text, 0), 1, 0
     in_list = text.startswith("[", at) and not _LIST_A_LINE.match(text, at)
@@ -60,8 +60,8 @@ def _inner_list(value: Any, named: str | None) -> list[Any] | None:
     return lists[0] if len(lists) == 1 else None
 
 
-def json_rows(text: str, source: object, named: str | None) -> Iterator[tuple[str, Any]]:
-    values = _values(text, source)
+def json_rows(text: str, source: object, named: str | None, most: int) -> Iterator[tuple[str, Any]]:
+    values = json_values(text, source)
     if (first := next(values, None)) is None:
         return
     line, value = first
@@ -70,6 +70,8 @@ def json_rows(text: str, source: object, named: str | None) -> Iterator[tuple[st
         return
     second = next(values, None)
     if second is None and (records := _inner_list(value, named)):
+        if len(records) > most:
+            raise TooManyPrompts(source, most)
         yield from ((f"record {number}", record) for number, record in enumerate(records, 1))
         return
     yield from ((f"line {line}", value) for line, value in filter(None, (first, second)))

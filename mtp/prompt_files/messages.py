@@ -10,6 +10,8 @@ Messages = list[dict[str, Any]]
 _ROLES = {"human": "user", "developer": "system", "observation": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
 
+KNOWN_ROLES = ("system", "user", "assistant", "tool", "function", "ipython")
+
 
 def folded(record: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in record.items()}
@@ -28,6 +30,8 @@ def _text(content: Any) -> str:
     for part in content:
         if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
             kind = part.get("type") if isinstance(part, dict) else None
+            if kind == "text":
+                raise MtpError("a message has a text part with no `text`; add it, or remove that part")
             raise MtpError(f"only text is supported, and a message has a part of type {kind!s:.40}; remove that part")
     return "".join(part["text"] for part in content)
 

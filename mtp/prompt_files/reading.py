@@ -12,7 +12,7 @@ from typing import Any
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_runtime.files import unfenced
 
-from .json_text import json_rows
+from .json_text import json_rows, json_values
 from .limits import MAX_BYTES, MAX_PROMPTS, TooManyPrompts, check_record_length, too_large
 from .messages import folded
 from .records import PROMPT_FIELDS, REQUESTS, PromptRecord, RecordReader
@@ -34,8 +34,8 @@ def _json(text: str, source: object, named: str | None, most: int) -> Rows:
     if text.count("}\n{") + text.count("},\n{") >= most:  # quick, for a record a line
         raise TooManyPrompts(source, most)
     if text.count("\n") + text.count(",") + text.count("}") >= most:
-        _count(json_rows(text, source, named), source, most)
-    return json_rows(text, source, named)
+        _count(json_values(text, source), source, most)
+    return json_rows(text, source, named, most)
 
 
 def _lines(text: str, source: object, most: int) -> Iterator[tuple[str, str]]:
@@ -51,7 +51,7 @@ def _lines(text: str, source: object, most: int) -> Iterator[tuple[str, str]]:
 def _opens_as_json(text: str, named: str | None) -> bool:
     """Whether it begins with a record. A prompt that is itself JSON has other keys."""
     with contextlib.suppress(MtpError):
-        first = next(json_rows(text, "", named), ("", None))[1] if re.match(r"\s*[\[{]", text) else None
+        first = next(json_values(text, ""), (0, None))[1] if re.match(r"\s*[\[{]", text) else None
         return isinstance(first, dict) and not folded(first).keys().isdisjoint((*PROMPT_FIELDS, *REQUESTS, named))
     return False
 
@@ -63,6 +63,16 @@ def _header_of_text(text: str, named: str | None) -> Header | None:
     header = find_header(text, "\t,;", named)
     is_first = header and not text[: header.start].strip()
     return header if header and is_first and " " not in text[header.start : header.start + 200].split("\n")[0] else None
+
+
+def _question_lines(text: str, path: Path, named: str | None) -> None:
+    """Speaks up if the text, which is read as a prompt a line, may be meant as something else."""
+    top = [line for line in text[:10_000].split("\n")[:5] if line.strip()]
+    if named and top:
+        raise MtpError(f"{path} has no header with `{named:.60}`; add one, or drop --prompt-field")
+    if len(top) > 1 and all("\t" in line.strip() for line in top):
+        advice = f"{path} looks like a table, but each whole line is sent; name a column with --prompt-field"
+        warnings.warn(advice, MtpWarning, stacklevel=2)
 
 
 def _rows(path: Path, named: str | None, most: int) -> Rows:
@@ -79,16 +89,16 @@ def _rows(path: Path, named: str | None, most: int) -> Rows:
     if suffix in _JSON or (suffix not in _TABLES and _opens_as_json(text, named)):
         return _json(unfenced(text), path, named, most)
     if suffix in _TABLES and text and not text.isspace():
-        text = unfenced(text)
-        if not (header := find_header(text, "\t,;|" if suffix == ".tsv" else ",;\t|", named)):
+        if not (header := find_header(unfenced(text), "\t,;|" if suffix == ".tsv" else ",;\t|", named)):
             first = text[:2000].strip().split("\n")[0]
             raise MtpError(
                 f"{path} has no `{named or 'prompt':.60}` column; add a header row, or name a column with "
                 f"--prompt-field. It begins {first!r:.160}"
             )
-    elif not (header := _header_of_text(text, named)):
+    elif not (header := _header_of_text(unfenced(text), named)):
+        _question_lines(text, path, named)
         return _lines(text, path, most)
-    return table_rows(text, header, path, named, most)
+    return table_rows(unfenced(text), header, path, named, most)
 
 
 def _prompts(rows: Rows, source: object, prompt_field: str | None) -> list[PromptRecord]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mtp_kernels.errors import MtpError
 
-from .messages import Messages, as_messages, folded, is_message, without_answer
+from .messages import KNOWN_ROLES, Messages, as_messages, folded, is_message, without_answer
 
 FORMAT_VERSION = 1  # of the lines that `mtp serve --record` writes
 Content = str | Messages | list[int]
@@ -90,6 +90,16 @@ def _chat(items: list[Any], fields: dict[str, Any]) -> tuple[Content, list[str],
     return (messages if start < len(roles) or answer is None else []), [], answer
 
 
+def _token_ids(value: Any) -> list[int]:
+    """The ids, which a table may have made floats or text of."""
+    if value and isinstance(value, list) and set(map(type, value)) == {int}:
+        return value
+    words = [str(token).removesuffix(".0") for token in value] if isinstance(value, list) else []
+    if not (words and all(word.isascii() and word.isdigit() and len(word) < 10 for word in words)):
+        raise MtpError("`prompt_ids` is not a list of token ids; give whole numbers, such as [1, 2, 3]")
+    return list(map(int, words))
+
+
 def _prompt(value: Any, fields: dict[str, Any]) -> tuple[Content, list[str], str | None] | None:
     """As `_chat`, from a field of any form. None if it holds no prompt."""
     turns = value if isinstance(value, list) else [value]
@@ -97,7 +107,7 @@ def _prompt(value: Any, fields: dict[str, Any]) -> tuple[Content, list[str], str
         return None
     if all(isinstance(turn, str) and _has_value(turn) for turn in turns):
         return turns[0], turns[1:], None
-    if isinstance(value, list) and all(type(token) is int for token in value):
+    if isinstance(value, list) and set(map(type, value)) == {int}:
         return value, [], None
     return _chat(turns, fields) if is_message(turns[0]) else None
 
@@ -161,7 +171,8 @@ class RecordReader:
         if isinstance(version := fields.get("format_version"), int) and version > FORMAT_VERSION:
             raise MtpError(f"format version {version} is newer than this release reads; update mtp-bench")
         name = self._field(fields)
-        if not (prompt := _prompt(fields.get(name), fields) if name else None):
+        value = _token_ids(fields.get(name)) if name == "prompt_ids" else fields.get(name)
+        if not (prompt := _prompt(value, fields) if name else None):
             if fields.get("conversations") != []:
                 raise self._no_prompt(fields)
             prompt = [], [], None
@@ -193,6 +204,13 @@ class RecordReader:
         if any(_MASK in text[:200] for text in texts):
             self.remarks["a placeholder is left out; SPEED-Bench's own script fetches the text"] += 1
             return None
+        messages = [m for m in prompt.content if isinstance(m, dict)] if isinstance(prompt.content, list) else []
+        if any(message["role"] not in KNOWN_ROLES for message in messages):
+            self.remarks[
+                "a message has a role that chat templates may not know; use system, user, assistant or tool"
+            ] += 1
+        if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+            self.remarks["a message of the user's is empty, and is sent so"] += 1
         try:
             "".join((prompt.category, *texts)).encode()
         except UnicodeEncodeError:

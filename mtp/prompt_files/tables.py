@@ -19,6 +19,7 @@ from .records import CHATS, PROMPT_FIELDS
 
 _TOP = 2**16  # characters, among which the header must be
 _SPARE = 32  # cells past the header's that a row may have, if they are empty
+_AS_TEXT = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
 _LISTS = ("turns", *CHATS, "prompt_ids", "tools")
 
 
@@ -61,6 +62,8 @@ def _chunks(text: str, header: Header, source: object) -> Iterator[Any]:
     import pandas as pd
 
     body, quoting = text[header.start :].replace("\0", ""), csv.QUOTE_MINIMAL  # pandas would end a cell at a NUL
+    if len(header.names) == 1 and header.delimiter == "," and re.search(r'\n[^"\n,]*+, \S', body):
+        header = header._replace(delimiter="\x1f")  # Excel leaves the commas of prose bare where it separates by ;
     if (stray := _stray_quote(body, header.delimiter)) is not None:
         if header.delimiter != "\t" or body.startswith('"'):
             line = header.line + body.count("\n", 0, stray)
@@ -68,10 +71,11 @@ def _chunks(text: str, header: Header, source: object) -> Iterator[Any]:
         quoting = csv.QUOTE_NONE  # tab-separated files often have no quoting
     if (width := len(header.names)) > MAX_COLUMNS:
         raise MtpError(f"{source} has over {MAX_COLUMNS:,} columns; keep those that you need")
-    plain = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
     shape = {"header": None, "names": range(width + _SPARE), "chunksize": 2**18 // (width + _SPARE)}
     try:
-        with pd.read_csv(io.BytesIO(body.encode()), sep=header.delimiter, quoting=quoting, **plain, **shape) as chunks:
+        with pd.read_csv(
+            io.BytesIO(body.encode()), sep=header.delimiter, quoting=quoting, **_AS_TEXT, **shape
+        ) as chunks:
             yield from chunks
     except ValueError as error:
         raise MtpError(f"{source}: a row has more cells than the header ({error!s:.120}); check its quotes") from error
@@ -107,12 +111,22 @@ def _value(name: str, cell: str, named: str | None, place: str) -> Any:
     return cell
 
 
+def _refuse_too_many(text: str, header: Header, source: object, named: str | None, most: int) -> None:
+    """Counts the cells of the prompt's column alone, which is quick. A fault is left for `_chunks` to explain."""
+    import pandas as pd
+
+    column = next(header.names.index(name) for name in ([named] if named else PROMPT_FIELDS) if name in header.names)
+    file, count = io.BytesIO(text[header.start :].encode()), 0
+    options = {"sep": header.delimiter, "usecols": [column], "index_col": False, "chunksize": 2**16}
+    with contextlib.suppress(ValueError), pd.read_csv(file, **options, **_AS_TEXT) as chunks:
+        for chunk in chunks:
+            if (count := count + int((chunk.to_numpy() != "").sum())) > most:
+                raise TooManyPrompts(source, most)
+
+
 def table_rows(text: str, header: Header, source: object, named: str | None, most: int) -> Iterator[tuple[str, Any]]:
     if text.count("\n") > most:
-        count = -1
-        for chunk in _chunks(text, header, source):
-            if (count := count + int(chunk.to_numpy()[:, : len(header.names)].any(axis=1).astype(bool).sum())) > most:
-                raise TooManyPrompts(source, most)
+        _refuse_too_many(text, header, source, named, most)
     names, following = list[str](), header.line
     for row in (row for chunk in _chunks(text, header, source) for row in chunk.to_numpy().tolist()):
         line, whole = following, "".join(row)
@@ -161,11 +175,14 @@ def parquet_rows(content: bytes, source: object, most: int) -> Iterator[tuple[st
             raise too_large(f"{source}, unpacked,")
         batches, size = [], 0
         # A value that repeats is stored once, so only reading tells the size. Each row may be as large as the file.
-        for batch in file.iter_batches(min(max(MAX_BYTES // (stored + 1), 2), 1024), use_threads=False):
+        rows = max(MAX_BYTES // 4 // (stored + 1), file.metadata.num_rows // 4096, 1)
+        for batch in file.iter_batches(min(rows, 1024), use_threads=False):
             batches.append(batch)
-            if (size := size + batch.nbytes) > MAX_BYTES:
+            spelt = (each.dictionary_decode() if pa.types.is_dictionary(each.type) else each for each in batch.columns)
+            if (size := size + sum(column.nbytes for column in spelt)) > MAX_BYTES:
                 raise too_large(f"{source}, unpacked,")
         for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
+            check_record_length(sum(len(v) for v in record.values() if isinstance(v, str)), f"{source}, row {number}")
             yield f"row {number}", dict.fromkeys(record) | plain(record)
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise MtpError(f"cannot read {source} as Parquet ({error!s:.120}); download or save it again") from error

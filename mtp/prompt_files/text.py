@@ -3,6 +3,7 @@
 import bz2
 import contextlib
 import gzip
+import io
 import json
 import lzma
 import re
@@ -51,18 +52,20 @@ def _opened(path: Path) -> Iterator[tuple[str, Any]]:
 
 def unpacked(path: Path, limit: int) -> tuple[str, bytes]:
     """A file's name and bytes, as they are without any compression that its suffix names."""
+    content = io.BytesIO()
     try:
         with path.open("rb") if path.is_file() else contextlib.nullcontext() as packed:  # a pipe can be read only once
             refuse_lfs_pointer(path, packed.read(64) if packed else b"")
         with _opened(path) as (name, file):
-            content = file.read(limit + 1)
+            while content.tell() <= limit and (piece := file.read(2**20)):
+                content.write(piece)
     except (OSError, EOFError, RuntimeError, ValueError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:
         if cause := getattr(error, "strerror", None):
             raise MtpError(f"cannot read {path}: {cause}; check the path") from error
         raise MtpError(f"cannot unpack {path} ({error!s:.120}); check its suffix, or download it again") from error
-    if len(content) > limit:
+    if content.tell() > limit:
         raise too_large(path, limit)
-    return name, content
+    return name, content.getvalue()
 
 
 def decoded(content: bytes, path: Path) -> str:

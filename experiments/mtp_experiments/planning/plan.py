@@ -24,7 +24,6 @@ from mtp_runtime.footprint import weight_bytes
 from mtp_runtime.read.opening import open_checkpoint
 from mtp_runtime.write.siblings import check_siblings
 
-from ..storage.migrations import identifying
 from .arms import Arm, Names, expand, in_order
 from .config import MAX_TRIALS, SweepConfig
 from .config_file import Plugins
@@ -237,6 +236,8 @@ class Plan(Outline):
     @property
     def identity(self) -> dict[str, Any]:
         """What must be equal for two runs to share trials."""
+        from ..storage.migrations import identifying  # late, so that bad input is refused without waiting for pandas
+
         arms = identifying([asdict(arm) for arm in self.arms])
         axes = {key: list(dict.fromkeys(arm[key] for arm in arms)) for key in arms[0]}
         rest = {key: getattr(self.config, key) for key in ("repeats", "seed", "fresh_process", "record", "quality")}

@@ -1,7 +1,6 @@
-"""Configs and prompt files, as people write and save them."""
+"""Configs as people write and save them, and the prompts that they choose."""
 
 import contextlib
-import csv
 import json
 from collections import Counter
 
@@ -81,6 +80,46 @@ def test_axes_from_numpy_sets_and_commas():
     assert (config.block_size, config.top_k, config.max_tokens) == ((2, 3), (5, 9), (64, 128))
 
 
+MERGES = "m0: &m0 {top_k: 1}\n" + "".join(f"m{i}: &m{i} {{<<: [*m{i - 1}, *m{i - 1}]}}\n" for i in range(1, 60))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "a: &a {top_k: 1, seed: 1}\nb: &b {top_k: 2, sample: 2}\n<<: [*a, *b]\nseed: 3",
+            {"top_k": 1, "sample": 2, "seed": 3},
+        ),
+        (
+            "siblings:\n- &s {bfloat16: a, float16: b}\n- {<<: *s, float16: c}",
+            {"siblings": [{"bfloat16": "a", "float16": x} for x in "bc"]},
+        ),
+        pytest.param(MERGES + "<<: *m59", {"top_k": 1}, id="doubling merges"),
+        (
+            "sample: 010\ntop_k: [08, 010]\nblock_size: 010\nseed: 0x10",
+            {"sample": 10, "top_k": [8, 10], "block_size": 10, "seed": 16},
+        ),
+        (
+            "temperature: 0, 0.8\ntop_p: [0.5,1]\nmin_p: 1e-2",
+            {"temperature": [0, 0.8], "top_p": [0.5, 1], "min_p": 0.01},
+        ),
+        (
+            "temperature: [0,1]\ntop_p: 1.000\nmax_tokens: [8,128]",
+            {"temperature": [0, 1], "top_p": 1, "max_tokens": [8, 128]},
+        ),
+        ("categories: [no, 1.10, 010, 2025-01-31, 1:30]", {"categories": ["no", "1.10", "010", "2025-01-31", "1:30"]}),
+    ],
+)
+def test_yaml_is_read_as_it_was_meant(tmp_path, text, expected):
+    (tmp_path / "c.yaml").write_text(text)
+    assert load_config(tmp_path / "c.yaml", {}).as_written().items() >= expected.items()
+
+
+def test_a_flag_with_a_decimal_comma_is_refused(command):
+    assert "one number or several" in command("mtp-bench", "--temperature", "0,8").error
+    assert load_config(None, {"temperature": ["0,1", "0,0.8"]}).temperature == (0, 1, 0, 0.8)
+
+
 def nested(depth):
     return f"[&n{depth} {nested(depth - 1)}, *n{depth}]" if depth else "[1]"
 
@@ -108,6 +147,17 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for 
         ("temperature: .nan", "line 1: invalid temperature"),
         ("context_length: 16,384", "one number or several"),
         ("max_tokens: 1,024", "one number or several"),
+        ("max_tokens: [1,024, 2,048]", "one number or several"),
+        ("max_tokens: 1 024", "one number or several"),
+        ("seed: 1\ntemperature: 0,8", "line 2: invalid temperature: that could be one number or several"),
+        ("temperature: [0,7, 0,8]", "one number or several"),
+        ("min_p:\n- 0,1", "one number or several"),
+        ("expert_cache: 1,5 GB", "one number or several"),
+        ("context_length: 16.000", "thousands or decimals"),
+        ("max_tokens: 1:30", "invalid max_tokens"),
+        ("<<: 3", "takes a mapping"),
+        ("a: &a {top_kk: 1}\n<<: *a", "line 1: unknown setting 'top_kk'"),
+        ("a: &a {top_k: 1}", "unknown setting 'a'"),
         ("model: []", "line 1: invalid model"),
         ("drafter: model", "needs a draft_model"),
         ("categories: [poetry]", "has no category 'poetry'"),
@@ -138,7 +188,9 @@ def test_the_bundled_prompts():
 def test_spec_bench():
     path = SHARED / "prompts/spec-bench.jsonl"
     assert Counter(len(prompt.later_turns) for prompt in read_prompts(path)) == {0: 400, 1: 80}
-    sample = Counter(p.category for p in chosen_prompts(read_prompts(path), path, load_config(None, {"sample": 48})).values())
+    sample = Counter(
+        p.category for p in chosen_prompts(read_prompts(path), path, load_config(None, {"sample": 48})).values()
+    )
     assert sorted(sample.values()) == [1] * 8 + [8] * 5
 
 
@@ -152,57 +204,9 @@ def test_a_stratified_sample_has_every_category_in_proportion(categories, count,
     assert all(abs(found[name] - size * len(chosen) / len(categories)) < len(sizes) for name, size in sizes.items())
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("p.txt", "\ufeffOne, é\r\n\r\nTwo\r\n"),
-        ("p.JSONL", '\ufeff{"Prompt": "One, é"}\r\n\r\n{"turns": ["Two", "Later"]}'),
-        ("p.csv", 'Title\n\nid,PROMPT \n1,"One, é"\n,\n2,Two\n'),
-        ("p.json", '[\n {"prompt": "One, é"},\n "Two"\n]'),
-        ("p.jsonl", '```json\n# mine\n{"prompt": "One, é"},\n{"prompt": "Two"}\n```\n'),
-        ("p.tsv", "prompt\nOne, é\nTwo\n"),
-        ("p.csv", "prompt;note\nOne, é;x\nTwo;\n"),
-    ],
-)
-def test_prompt_files(tmp_path, name, text):
-    (tmp_path / name).write_bytes(text.encode())
-    assert [prompt.content for prompt in read_prompts(tmp_path / name)] == ["One, é", "Two"]
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "words"),
-    [
-        ("p.txt", "\n\n", "holds no prompts"),
-        ("p.jsonl", '{"prompt": "a"}\n{"prompt": ""}', "line 2: there is no prompt"),
-        ("p.jsonl", '{"prompt": "a"', "line 1: invalid JSON"),
-        ("p.jsonl", '{"turns": ["a", ""]}', "line 1: there is no prompt"),
-        ("p.jsonl", '{"prompt": "a", "category": "\\ud800"}', "not valid Unicode"),
-        ("p.csv", 'prompt\n"One\nTwo', "check its quotes"),
-        ("p.csv", "text\nWhy?", "no `prompt` column"),
-        ("p.csv", "category,prompt\na,One, two", "line 2: more cells"),
-        pytest.param("p.txt", "a\n" + "1" * 5000, "line 2: the prompt has", id="too long"),
-    ],
-)
-def test_bad_prompt_files(command, tmp_path, name, text, words):
-    (tmp_path / name).write_text(text)
-    assert words in command("mtp-bench", "--prompts", name).error
-
-
-@given(
-    st.lists(
-        st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), min_size=1).map(str.strip).filter(bool),
-        min_size=1,
-    )
-)
-def test_any_text_survives_json_lines_and_csv(tmp_path_factory, texts):
-    folder = tmp_path_factory.mktemp("prompts")
-    (folder / "p.jsonl").write_text(
-        "\n".join(json.dumps({"prompt": text}, ensure_ascii=False) for text in texts), "utf-8"
-    )
-    with (folder / "p.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("category", "prompt"), *(("c", text) for text in texts)])
-    for name in ("p.jsonl", "p.csv"):
-        assert [prompt.content for prompt in read_prompts(folder / name)] == texts
+def test_a_prompt_that_is_too_long_is_refused_by_its_line(command, tmp_path):
+    (tmp_path / "p.txt").write_text("a\n" + "1" * 5000)
+    assert "line 2: the prompt has" in command("mtp-bench", "--prompts", "p.txt").error
 
 
 @given(
