@@ -1,18 +1,30 @@
-"""The text between a tool call's tags, as a function and arguments of the types that its schema gives."""
+"""Reads one tool call, in Qwen3.5's XML or Qwen3's JSON, with the slips that models make in its tags."""
 
-import json
-import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from enum import Enum
 from typing import Any, NamedTuple
 
+from .arguments import loose_json, properties, typed
+from .arguments import strict_json as strict_json
+
+CALL, CALLED, FUNCTION = "<tool_call>", "</tool_call>", "<function="
 Schemas = Mapping[str, Any]  # each function's JSON schema of its parameters, by name
-_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*)</function>\s*", re.DOTALL)
-# A value ends at the closing tag that the next parameter or the end follows, so it may hold that tag itself.
-_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
-_HALF = re.compile("[\ud800-\udfff]")
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
-_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_OPENING = re.compile(r"(?:<tool_call>\s*)*(?:<function=([^<>\n]+)>)?")
+_BETWEEN = re.compile(r"\s*(?:<parameter=(?P<key>[^<>\n]+)>|</\w+>)")
+_UNFINISHED = re.compile(r"\s*(?:<[^<>\n]*)?\Z")
+_NEXT_CALL = re.compile(r"\s*(?:<tool_call>|<function=)")
+_INNER_CALL = re.compile(r"<tool_call>\s*<function=")
+# A value may hold any tag, so it ends only where what follows fits: at its closing tag, or if that is missing,
+# at the next parameter or the end of the call. A NUL stands for the end of the reply.
+_VALUE_END = re.compile(
+    r"(?P<closed></parameter>)(?=\s*(?:<parameter=|</function|</?tool_call>|<function=|\0\Z))"
+    r"|\n(?=<parameter=(?P<key>[^<>\n]+)>)"
+    r"|</function>(?=\s*</tool_call>)"
+    r"|\n</(?:function|tool_call)>(?=\s*(?:<tool_call>|\0\Z))"
+)
+_STRAY_END = re.compile(r"\n</parameter>(?:\s*</\w+>)*\s*\Z")
+_JSON_MARK = re.compile(r""""(?:[^"\\]++|\\.?)*+"?|'(?:[^'\\]++|\\.?)*+'?|[{}<]""", re.DOTALL)
 
 
 class Call(NamedTuple):
@@ -20,76 +32,93 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(text)
-    return number
+class Ending(Enum):
+    """What follows a text."""
+
+    MORE = "more text"
+    TURN = "nothing: the model ended it"
+    LIMIT = "nothing: the token limit cut it"
 
 
-def strict_json(text: str | bytes) -> Any:
-    """What can be written back as JSON in UTF-8, or a ValueError. Half a character, as from a cut, becomes U+FFFD."""
-    try:
-        value = json.loads(text, parse_float=_finite, parse_constant=_finite)
-        whole, halves = _HALF.subn("\ufffd", json.dumps(value, ensure_ascii=False))
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    return json.loads(whole) if halves else value
+class Unfinished(Exception):
+    """The text is the start of a call, or may be."""
 
 
-def _type_of(value: Any) -> str:
-    return _TYPE_NAMES.get(type(value), "null")
+def _value(text: str, start: int, key: str, awaited: set[str], ending: Ending) -> tuple[str, int]:
+    """The value that starts there, and where the next tag does. `awaited` are the parameters that may follow."""
+    for end in _VALUE_END.finditer(text if ending is Ending.MORE else text + "\0", start):
+        value = text[start : end.start()]
+        unclosed = value.count("<parameter=") - value.count("</parameter>")
+        inside_a_call = _INNER_CALL.search(value.rpartition(CALLED)[2])
+        if inside_a_call or (end["closed"] and unclosed > 0) or (end["key"] and end["key"] not in awaited):
+            continue
+        if stray := (unclosed < 0 or not end["closed"]) and _STRAY_END.search(value):
+            value = value[: stray.start() + 1]
+        elif not end["closed"] and f"<{key}" not in value:
+            value = value.removesuffix("\n").removesuffix(f"</{key}>")
+        return value.removeprefix("\n").removesuffix("\n"), end.start()
+    raise Unfinished
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _types(schema: Any, root: Any, seen: set[int]) -> Iterator[str]:
-    if not isinstance(schema, dict) or id(schema) in seen or len(seen) > 200:
-        return
-    seen.add(id(schema))
-    yield from (name.lower() for name in _listed(schema.get("type")) if isinstance(name, str))
-    yield from map(_type_of, _listed(schema.get("enum")) + ([schema["const"]] if "const" in schema else []))
-    referred = root if str(schema.get("$ref")).startswith("#/") else None
-    for step in str(schema.get("$ref")).split("/")[1:]:
-        referred = referred.get(step) if isinstance(referred, dict) else None
-    for other in (referred, *(one for key in ("anyOf", "oneOf", "allOf") for one in _listed(schema.get(key)))):
-        yield from _types(other, root, seen)
-
-
-def _typed(text: str, name: str, schema: Any) -> Any:
-    """An argument in its schema's type. One that does not fit stays text, for the client to judge."""
-    properties = schema.get("properties") if isinstance(schema, dict) else None
-    types = set(_types(properties.get(name) if isinstance(properties, dict) else None, schema, set()))
-    word = text.strip().lower()
-    try:
-        value = _WORDS[word] if word in _WORDS and types and "string" not in types else strict_json(text)
-    except ValueError:
-        return text
-    if isinstance(value, float) and value.is_integer() and "integer" in types and "number" not in types:
-        value = int(value)
-    fits = not types or _type_of(value) in types or (_type_of(value) == "integer" and "number" in types)
-    return value if fits and not isinstance(value, str) else text
-
-
-def _from_json(body: str, schemas: Schemas) -> Call | None:
-    """A call in the form that Qwen2.5 and Qwen3 use."""
-    try:
-        found = strict_json(body)
-        call = Call(found["name"], found.get("arguments", {}))
-        return call if call.name in schemas and isinstance(call.arguments, dict) else None
-    except (ValueError, TypeError, KeyError):
+def _from_xml(text: str, at: int, name: str, schema: Any, ending: Ending) -> tuple[Call, int] | None:
+    arguments, closed = dict[str, Any](), False
+    while tag := _BETWEEN.match(text, at):
+        at = tag.end()
+        if tag[0].endswith(CALLED):
+            return Call(name, arguments), at
+        closed = not tag["key"] and (closed or "</function" in tag[0])
+        if tag["key"]:
+            key = tag["key"].strip()
+            written, at = _value(text, at, key, properties(schema).keys() - {key, *arguments}, ending)
+            value = typed(written, key, schema)
+            if arguments.setdefault(key, value) != value:
+                return None
+    if _UNFINISHED.match(text, at):
+        whole = closed or (ending is Ending.TURN and arguments and not text[at:].strip())
+        if ending is Ending.MORE or not whole:
+            raise Unfinished
+    elif not (closed or (arguments and _NEXT_CALL.match(text, at))):
         return None
+    return Call(name, arguments), at
 
 
-def parse_call(body: str, schemas: Schemas) -> Call | None:
-    """The call in that text, or None if it is malformed or names no offered function."""
-    if not (function := _FUNCTION.fullmatch(body)):
-        return _from_json(body, schemas)
-    name, rest, at, arguments = function[1].strip(), function[2].rstrip(), 0, dict[str, Any]()
-    while name in schemas and (parameter := _PARAMETER.match(rest, at)):
-        key = parameter[1].strip()
-        if key in arguments or parameter[2].count("<parameter=") > parameter[2].count("</parameter>"):
-            return None  # given twice, or never closed
-        arguments[key], at = _typed(parameter[2], key, schemas[name]), parameter.end()
-    return Call(name, arguments) if name in schemas and at == len(rest) else None
+def _object_end(text: str, start: int) -> tuple[int, int]:
+    """Where the braces close or a tag comes, and how many are open there."""
+    depth = 0
+    for mark in _JSON_MARK.finditer(text, start):
+        depth += (mark[0] == "{") - (mark[0] == "}")
+        if not depth or mark[0] == "<":
+            return mark.start() if depth else mark.end(), depth
+    raise Unfinished
+
+
+def _from_json(text: str, start: int, schemas: Schemas) -> tuple[Call, int] | None:
+    end, depth = _object_end(text, start)
+    try:
+        found = loose_json(text[start:end] + "}" * (depth == 1))
+        name, given = found["name"], found.get("arguments", found.get("parameters")) or {}
+        schema, given = schemas[name], loose_json(given) if isinstance(given, str) else given
+        arguments = {
+            key: typed(value, key, schema, quoted=True) if isinstance(value, str) else value
+            for key, value in given.items()
+        }
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return None
+    return Call(name, arguments), end
+
+
+def read_call(text: str, schemas: Schemas, ending: Ending) -> tuple[Call, int] | None:
+    """The call that the text starts with, and its length; None if it is malformed or names no offered function.
+
+    Whatever is added to the text, the answer stays the same. Until that is so, it raises `Unfinished`.
+    """
+    opening = _OPENING.match(text)
+    assert opening  # every part of it is optional
+    if name := opening[1]:
+        name = name.strip(" \"'")
+        return _from_xml(text, opening.end(), name, schemas[name], ending) if name in schemas else None
+    if text.startswith("{", opening.end()):
+        return _from_json(text, opening.end(), schemas)
+    if _UNFINISHED.match(text, opening.end()):
+        raise Unfinished
+    return None

@@ -1,12 +1,15 @@
 """Splits a reply into reasoning, text and tool calls as it arrives. The result does not depend on how it is cut."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from .calls import Call, Schemas, parse_call
-
-THINK, THOUGHT, CALL, CALLED = "<think>", "</think>", "<tool_call>", "</tool_call>"
+from .calls import CALL as CALL
+from .calls import CALLED as CALLED
+from .calls import Call, Ending, Schemas
+from .markup import THINK as THINK
+from .markup import THOUGHT as THOUGHT
+from .markup import Markup, is_fenced
 
 
 class Text(NamedTuple):
@@ -24,38 +27,92 @@ def _settled(text: str, markers: Sequence[str]) -> str:
     return text[: next(begun, None)]
 
 
+def _closes(text: str, at: int, ending: Ending) -> bool | None:
+    """Whether the closing tag there ends the reasoning, or is only mentioned. None if it could be either."""
+    before, after = text[at - 1], text[at + len(THOUGHT) :][:2]
+    doubt = False if ending is Ending.LIMIT else None  # reasoning that was cut short needs no closing tag
+    if before == "\n":
+        return doubt if is_fenced(text, at) else True
+    if len(after) < 2 and ending is Ending.MORE:
+        return None
+    if (after[:1] == "`" and after != "``") or (before in "\"'" and after[:1] == before):
+        return False
+    if after in ("\n\n", "\n", "") or not (before.isspace() or after[0] in " ,.;:)\"'"):
+        return True
+    return None if before != " " and after[0] == " " else doubt
+
+
 class _Reasoning:
-    """Takes the reasoning off the front, and the white space around it. A call ends it too, if tools are offered."""
+    """Takes the reasoning off the front. A closing tag that may be a mention counts if no later one does."""
 
-    def __init__(self, opened: bool, tools: bool) -> None:
-        self._endings = [THOUGHT, CALL] if tools else [THOUGHT]
-        self.state = "inside" if opened else "before"
-        self._held, self._trimming = "", opened
+    def __init__(self, opened: bool) -> None:
+        self.state = "opened" if opened else "before"
+        self._text, self._shown, self._trimming = "", 0, opened
 
-    def feed(self, text: str, final: bool) -> tuple[str, str]:
-        held, self._held, thought = self._held + text, "", ""
-        if self.state == "before":
-            if held.lstrip().startswith(THINK):
-                held, self.state, self._trimming = held.lstrip().removeprefix(THINK), "inside", True
-            elif THINK.startswith(held.lstrip()) and not final:
-                self._held = held
-                return "", ""
-            else:
-                self.state = "after"
-        if self.state == "inside":
-            held = self._trimmed(held)
-            thought, closed, answer = min(map(held.partition, self._endings), key=lambda parts: len(parts[0]))
-            thought = (thought if closed or final else _settled(thought, self._endings)).rstrip()
-            if not closed:
-                self._held = held[len(thought) :]
-                return thought, ""
-            held, self.state, self._trimming = CALL * (closed == CALL) + answer, "after", True
-        return thought, self._trimmed(held)
+    def feed(self, text: str, ending: Ending) -> Iterator[tuple[str, Ending | None]]:
+        """Reasoning with what follows it, and then the answer with None."""
+        self._text += text
+        while self.state != "after":
+            if self.state != "inside" and not self._open(ending):
+                return
+            if self.state == "inside":
+                end, closed = self._end(ending)
+                thought, self._shown = self._text[self._shown : end], end
+                if closed:
+                    self._text, self.state, self._trimming = self._text[end + len(THOUGHT) :], "before", True
+                yield thought, Ending.TURN if closed else ending
+                if not closed:
+                    return
+        answer, self._text = self._text, ""
+        yield answer, None
 
-    def _trimmed(self, text: str) -> str:
-        text = text.lstrip() if self._trimming else text
-        self._trimming &= not text
-        return text
+    def _open(self, ending: Ending) -> bool:
+        """Reads the opening tag, which a model may write though the prompt has it. False until that is known."""
+        start = self._text.lstrip()
+        if start.startswith(THINK):
+            self._text, self.state = start.removeprefix(THINK), "opened"
+        elif THINK.startswith(start) and ending is Ending.MORE:
+            return False
+        elif self.state == "opened":
+            self._text, self._shown, self.state = "\n" + start, 1, "inside"
+        else:
+            self._text, self.state = start if self._trimming else self._text, "after"
+        return True
+
+    def _end(self, ending: Ending) -> tuple[int, bool]:
+        """How far the text is surely reasoning, and whether that ends there."""
+        doubts = []
+        for tag in re.compile(THOUGHT).finditer(self._text, self._shown):
+            if closes := _closes(self._text, tag.start(), ending):
+                return tag.start(), True
+            doubts += [tag.start()] * (closes is None)
+        if ending is Ending.MORE:
+            return doubts[0] if doubts else len(_settled(self._text, [THOUGHT])), False
+        return (doubts[-1], True) if doubts else (len(self._text), False)
+
+
+class _Thoughts:
+    """The reasoning's text, and the calls in it. Those that it ends with are taken out of the text."""
+
+    def __init__(self, schemas: Schemas | None) -> None:
+        self.calls: list[Call] = []
+        self.last_calls: list[Call] = []  # with no prose after them
+        self._schemas, self._markup, self._held = schemas, Markup(schemas), ""
+
+    def feed(self, text: str, ending: Ending) -> str:
+        shown = ""
+        for piece in self._markup.feed(text, ending):
+            self._held += piece.text
+            if piece.call:
+                self.calls += [piece.call] * (piece.call not in self.calls)
+                self.last_calls += [piece.call] * (piece.call not in self.last_calls)
+            elif not (piece.markup or piece.text.isspace()):
+                prose = self._held.rstrip()
+                shown, self._held, self.last_calls = shown + prose, self._held[len(prose) :], []
+        if ending is not Ending.MORE:
+            shown += "" if self.last_calls else self._held.rstrip()
+            self._markup, self._held = Markup(self._schemas), ""
+        return shown
 
 
 class _Stops:
@@ -75,79 +132,83 @@ class _Stops:
         return shown
 
 
-class _Calls:
-    """Finds the calls in the text. Each is held back until it ends, since a malformed one must come out as text."""
+class _Answer:
+    """The answer's prose and calls. Of the white space around markup, one run stays if prose is on both sides."""
 
-    def __init__(self, schemas: Schemas) -> None:
-        self._schemas = schemas
-        self._held = ""
-        self._gap: str | None = None  # after a call: the white space that was before it, for any text that follows
+    def __init__(self, schemas: Schemas | None, holds_space: bool) -> None:
+        self._markup, self._holds_space = Markup(schemas), holds_space  # else a stop string of spaces is seen at once
+        self._space = ""
+        self._begun = self._after_markup = self._spaced = False
 
-    def _end(self, start: int) -> int | None:
-        """Where the call ends. A closing tag inside a value is part of it, unless the function closes there too."""
-        for found in re.finditer(CALLED, self._held[start:]):
-            body = self._held[start : start + found.start()]
-            if body.rfind("<parameter=") <= body.rfind("</parameter>") or body.rstrip().endswith("</function>"):
-                return start + found.start()
-        return None
-
-    def _release(self, count: int) -> Text:
-        shown, self._held = self._held[:count], self._held[count:]
-        return Text("content", shown)
-
-    def feed(self, text: str, final: bool) -> Iterator[Part]:
-        self._held += text
-        while True:
-            if self._gap is not None:
-                if not (rest := self._held.lstrip()):
-                    return
-                self._held, self._gap = self._gap + rest, None
-            before, opened, _ = self._held.partition(CALL)
-            if not opened:
-                yield self._release(len(before if final else _settled(before, [CALL]).rstrip()))
-                return
-            yield self._release(len(before.rstrip()))
-            gap = before[len(before.rstrip()) :]
-            end = self._end(start := len(gap + CALL))
-            if end is None and not final:
-                return
-            if end is not None and (call := parse_call(self._held[start:end], self._schemas)):
-                self._held, self._gap = self._held[end + len(CALLED) :], gap
-                yield call
+    def feed(self, text: str, ending: Ending) -> Iterator[str | Call]:
+        for piece in self._markup.feed(text, ending):
+            if piece.markup:
+                self._space *= self._begun
+                self._after_markup, self._spaced = True, bool(self._space) or not self._begun
+                yield piece.call or ""
+            elif self._after_markup and piece.text.isspace():
+                self._space += "" if self._spaced else piece.text
             else:
-                yield self._release(start)  # only the tag, as a good call may begin after it
+                prose = self._space + (piece.text.lstrip() if self._spaced else piece.text)
+                shown = prose.rstrip() if self._holds_space else prose
+                self._space, self._after_markup, self._spaced = prose[len(shown) :], False, False
+                self._begun |= bool(shown)
+                yield shown
+        if ending is not Ending.MORE and not self._after_markup:
+            yield self._space
 
 
 class Dialect(NamedTuple):
     chat: bool = True  # else it is all plain text
     reasoning: bool = False  # the prompt has opened the reasoning
     schemas: Schemas | None = None
-    stops: Sequence[str] = ()  # they apply after the reasoning
+    stops: Sequence[str] = ()  # they apply to the answer's prose, not to reasoning or calls
     one_call: bool = False
 
 
 class Parser:
     def __init__(self, dialect: Dialect) -> None:
         self.ended = False  # by a stop string, or by the one call allowed
-        self._one_call = dialect.one_call
-        self._reasoning = _Reasoning(dialect.reasoning, bool(dialect.schemas)) if dialect.chat else None
-        self._stops = _Stops(dialect.stops)
-        self._calls = _Calls(dialect.schemas) if dialect.schemas else None
+        schemas = None if CALL in dialect.stops else dialect.schemas
+        self._one_call = dialect.one_call or CALLED in dialect.stops
+        self._reasoning = _Reasoning(dialect.reasoning) if dialect.chat else None
+        self._thoughts, self._stops = _Thoughts(schemas), _Stops(dialect.stops)
+        self._answer = _Answer(schemas, holds_space=bool(schemas) or not dialect.stops)
+        self._spoke = self._called = False
 
     @property
     def is_reasoning(self) -> bool:
-        return bool(self._reasoning and self._reasoning.state == "inside")
+        return bool(self._reasoning and self._reasoning.state in ("opened", "inside"))
 
-    def feed(self, text: str, final: bool = False) -> list[Part]:
+    def feed(self, text: str, final: bool = False, cut: bool = False) -> list[Part]:
+        """The parts that this text completes. `cut` says that the final text ends at the token limit."""
         if self.ended:
             return []
-        thought, answer = self._reasoning.feed(text, final) if self._reasoning else ("", text)
-        answer = self._stops.feed(answer, final)
-        self.ended = self._stops.hit
-        parts: list[Part] = [Text("reasoning", thought)]
-        for part in self._calls.feed(answer, final or self.ended) if self._calls else [Text("content", answer)]:
-            parts.append(part)
-            if isinstance(part, Call) and self._one_call:
-                self.ended = True
-                break
+        ending = (Ending.LIMIT if cut else Ending.TURN) if final else Ending.MORE
+        parts: list[Part] = []
+        if self._reasoning is None:
+            parts += self._answered([text], final)
+        else:
+            for section, following in self._reasoning.feed(text, ending):
+                if following:
+                    parts.append(Text("reasoning", self._thoughts.feed(section, following)))
+                else:
+                    parts += self._answered(self._answer.feed(section, ending), final)
+        if (final or self.ended) and not self._called:
+            # Calls in the reasoning were drafts if the answer has its own, or if more reasoning led to an answer.
+            meant = self._thoughts.last_calls if self._spoke or cut else self._thoughts.calls
+            parts += meant[: 1 if self._one_call else None]
         return [part for part in parts if isinstance(part, Call) or part.text]
+
+    def _answered(self, said: Iterable[str | Call], final: bool) -> Iterator[Part]:
+        for item in said:
+            is_call = isinstance(item, Call)
+            self._spoke |= isinstance(item, str) and bool(item.strip())
+            yield Text("content", self._stops.feed(item if isinstance(item, str) else "", final=is_call))
+            if isinstance(item, Call):
+                self._called = True
+                yield item
+            if self._stops.hit or (is_call and self._one_call):
+                self.ended = True
+                return
+        yield Text("content", self._stops.feed("", final))

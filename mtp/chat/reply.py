@@ -24,7 +24,8 @@ class Reply:
             self.tokens += 1
             stopped, last = token in generation.request.stops, self.tokens == generation.request.limit
             text = "" if stopped else self._text.add(token)
-            parts = parser.feed(text + self._text.rest(), final=True) if stopped or last else parser.feed(text)
+            final = stopped or last
+            parts = parser.feed(text + self._text.rest() if final else text, final, cut=last and not stopped)
             self.reasoning_tokens += was_reasoning or parser.is_reasoning
             self._called |= any(isinstance(part, Call) for part in parts)
             if stopped or parser.ended:

@@ -1,7 +1,6 @@
-"""The chat dialect: parsing, however the reply is cut, and the terminal chat."""
+"""The chat dialect: prompts, their borders, and the terminal chat."""
 
 import io
-import itertools
 import re
 
 import pytest
@@ -11,85 +10,11 @@ from hypothesis import strategies as st
 
 from environment import SHARED, needs_shared
 from mtp.chat.calls import Call
-from mtp.chat.parser import Dialect, Parser, Text
+from mtp.chat.parser import Text
 from mtp.chat.prompting import chat_prompt
 from mtp.model import DEMO
 from mtp_runtime.tokenizer import Detokenizer, Tokenizer, folder_tokenizer
-
-PROPERTIES = {
-    "path": {"type": "string"},
-    "line": {"type": "integer"},
-    "force": {"type": "boolean"},
-    "tags": {"type": "array"},
-    "limit": {"anyOf": [{"type": "number"}, {"type": "null"}]},
-}
-SCHEMAS = {"edit": {"type": "object", "properties": PROPERTIES}}
-
-
-def call(name="edit", **arguments):
-    values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    return f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>"
-
-
-def parsed(pieces, **dialect):
-    parser = Parser(Dialect(**{"schemas": SCHEMAS} | dialect))
-    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", final=True)
-    runs = itertools.groupby(parts, lambda part: isinstance(part, Text) and part.kind)
-    return [p for kind, run in runs for p in ([Text(kind, "".join(t.text for t in run))] if kind else run)]
-
-
-def test_reasoning_text_and_typed_calls_come_apart():
-    reply = f"Look first.\n</think>\n\nOn it.\n\n{call(path='007', line=7, force='True', tags='[1]', limit='null')}"
-    arguments = {"path": "007", "line": 7, "force": True, "tags": [1], "limit": None}
-    wanted = [Text("reasoning", "Look first."), Text("content", "On it."), Call("edit", arguments)]
-    assert parsed(reply, reasoning=True) == parsed(["<think>\n" + reply]) == wanted
-
-
-@pytest.mark.parametrize("value", ["true", "  two\n lines ", "</parameter> inside", "a </tool_call> b", '"quoted"', ""])
-def test_a_string_stays_as_it_was_written(value):
-    assert parsed(call(path=value, line="many")) == [Call("edit", {"path": value, "line": "many"})]
-
-
-@pytest.mark.parametrize(
-    "reply",
-    [
-        call("unknown"),
-        call(path="a")[:-5],
-        call(path="a").replace("</function>", ""),
-        call(path="a", line=1).replace("</parameter>", "", 1),
-        "<tool_call>just words</tool_call> and more",
-    ],
-)
-def test_a_malformed_call_comes_back_as_text(reply):
-    assert parsed(reply) == [Text("content", reply)]
-
-
-def test_a_stop_string_ends_the_answer_but_not_the_reasoning():
-    wanted = [Text("reasoning", "a STOP b"), Text("content", "c ")]
-    assert parsed("a STOP b</think>c STOP d", reasoning=True, stops=["STOP"]) == wanted
-
-
-def test_a_call_ends_reasoning_that_was_left_open():
-    assert parsed(f"So.\n\n{call(line=1)}", reasoning=True) == [Text("reasoning", "So."), Call("edit", {"line": 1})]
-
-
-FRAGMENTS = [
-    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=edit>", "</function>", "<parameter=line>"),
-    *("</parameter>", "\n", " ", "<", "</t", "7", "é", "ab", "abc", "STOP", call(line=3), call(path="x")),
-]
-
-
-@given(
-    text=st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join),
-    cuts=st.lists(st.integers(0, 200), max_size=12).map(sorted),
-    reasoning=st.booleans(),
-    stops=st.lists(st.sampled_from(["STOP", "bc", "abca", "\n\n", "</f"]), max_size=3),
-    one_call=st.booleans(),
-)
-@settings(max_examples=400)
-def test_the_parts_do_not_depend_on_the_cuts(text, cuts, **dialect):
-    pieces = [text[start:end] for start, end in itertools.pairwise([0, *cuts, None])]
-    assert parsed(pieces, **dialect) == parsed([text], **dialect) == parsed(text, **dialect)
+from replies import SCHEMAS, parsed
 
 
 @pytest.fixture(scope="module")
