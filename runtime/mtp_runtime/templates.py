@@ -6,7 +6,7 @@ It uses Jinja directly: importing transformers' renderer takes longer than loadi
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -56,9 +56,11 @@ class _Budget:
         self._seconds, self._deadline = seconds, time.thread_time() + seconds
         self._size, self._written = size, 0
 
-    def allow(self, size: int = 0) -> None:
+    def allow(self, size: int) -> None:
         if size > self._size:
             raise Overflow
+
+    def tick(self) -> None:
         if time.thread_time() > self._deadline:
             raise TimeoutError(f"it ran for over {self._seconds:.3g} s")
 
@@ -72,20 +74,23 @@ class _Budget:
             size = sum(map(int, _WIDTH.findall(text)))
         elif name == "replace" and len(arguments) > 1:
             size = text.count(str(arguments[0])) * len(str(arguments[1]))
+        elif name == "join" and arguments and isinstance(subject, Sized) and isinstance(arguments[0], Sized):
+            size = len(subject) * len(arguments[0])  # one is the separator, and the other the items
         self.allow(size)
+        self.tick()
 
     def made(self, value: Any) -> Any:
         self.allow(len(value) if isinstance(value, str | list | tuple) else 0)
         return value
 
     def written(self, value: Any) -> Any:
-        self._written += characters(value, self._size)
+        self._written += len(value) if isinstance(value, str) else characters(value, self._size)
         self.allow(self._written // _REWRITES)
         return value
 
     def looped(self, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
-            self.allow()
+            self.tick()
             yield item
 
 
@@ -185,5 +190,6 @@ def rendered(source: str, messages: Sequence[Mapping[str, Any]], variables: Mapp
     """The text that asks for the assistant's next turn, of at most `most` characters."""
     template = _compiled(source)
     budget = _Budget(_SECONDS + _SECONDS_PER_MESSAGE * len(messages), most)
-    fixed = {"messages": list(map(_message, messages)), "add_generation_prompt": True, _BUDGET: budget}
-    return str(budget.made(template.render({"tools": None, "documents": None, **variables, **fixed})))
+    defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
+    fixed = {"messages": list(map(_message, messages)), _BUDGET: budget}
+    return str(budget.made(template.render({**defaults, **variables, **fixed})))

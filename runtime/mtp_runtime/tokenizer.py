@@ -4,6 +4,7 @@ It uses `tokenizers` directly: importing transformers takes longer than loading 
 """
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,22 +12,28 @@ from typing import Any
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from mtp_kernels.errors import MtpError
+from mtp_kernels.errors import MtpError, MtpWarning
 
 from .files import read_json, read_text
 
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
 )
-VOCABULARY_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")  # without tokenizer.json
+VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")  # without tokenizer.json
 MAX_CHARACTERS = 2**24  # of a prompt: 64 for each token of a 262,144-token context
+_MAX_MESSAGES = 2**16
 _PIECE, _OVERLAP = 2**14, 2**9  # characters, in which a long text is counted
 _SEAM = 8  # tokens by which the count of a piece may be too high
 _TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>")  # fine-tunes and GGUF files often name only one
+# The tokens that transformers' classes name when the files do not.
+_CLASS_TOKENS = {"Qwen": ("unk_token", "eos_token", "pad_token"), "GPT2": ("unk_token", "eos_token", "bos_token")}
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Byte-level vocabularies write the printable bytes as themselves, and the rest as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -54,10 +61,17 @@ def _line(error: Exception) -> str:
 class Tokenizer:
     """Given `most`, its methods raise `PromptTooLong` for more tokens than that, having read little more."""
 
-    def __init__(self, backend: Any, template: str | None, special: Mapping[str, str], origin: Path) -> None:
+    def __init__(
+        self,
+        backend: Any,
+        template: str | None,
+        special: Mapping[str, str],
+        origin: Path,
+        tool_template: str | None = None,
+    ) -> None:
         self.backend = backend
-        self.template = template
-        self.special = dict(special)  # such as {"eos_token": "<|im_end|>"}
+        self.template, self.tool_template = template, tool_template  # the second takes over when tools are offered
+        self.special = dict(special)  # such as {"eos_token": "<|im_end|>"}; templates read them
         self.origin = origin
         ends = (backend.token_to_id(text) for text in (*_TURN_ENDS, self.special.get("eos_token", "")))
         self.stop_ids = frozenset(token for token in ends if token is not None)
@@ -128,16 +142,21 @@ class Tokenizer:
         """The text that asks for the assistant's next turn. `variables` are the template's, such as `tools`."""
         from .templates import Overflow, Refusal, characters, rendered
 
-        if self.template is None:
+        template = (variables.get("tools") is not None and self.tool_template) or self.template
+        if template is None:
             raise MtpError(f"{self.origin} has no chat template; use --raw to send the prompt as it is")
-        if variables.get("tools") and "tools" not in self.template:
+        if variables.get("tools") and "tools" not in template:
             raise MtpError(f"the chat template of {self.origin} has no place for tools; leave them out")
+        for name in filter(variables.get, ("chat_template", "continue_final_message")):
+            raise MtpError(f"{name} is not supported among a template's variables; send the text as a raw prompt")
         if most is not None and len(messages) > most:
             raise PromptTooLong.in_tokens(most)
+        if len(messages) > _MAX_MESSAGES:
+            raise PromptTooLong(f"the prompt is over the limit of {_MAX_MESSAGES:,} messages; shorten it")
         if characters([messages, variables], MAX_CHARACTERS) > MAX_CHARACTERS:
             raise PromptTooLong.in_characters()
         try:
-            return rendered(self.template, messages, {**self.special, **variables}, MAX_CHARACTERS)
+            return rendered(template, messages, {**self.special, **variables}, MAX_CHARACTERS)
         except Refusal as error:
             raise MtpError(f"the chat template refuses these messages ({_line(error)}); change them") from None
         except Overflow:
@@ -181,41 +200,115 @@ class Detokenizer:
         return self._tokenizer.decode(self._ids)[self._shown :]
 
 
-def _backend(folder: Path, settings: Mapping[str, Any]) -> Any:
-    if not (folder / "tokenizer.json").exists():
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-    backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
-    backend.no_truncation()
-    backend.no_padding()
-    for number, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
-        if backend.id_to_token(int(number)) is None:  # some are listed in tokenizer_config.json alone
-            backend.add_tokens([tokenizers.AddedToken(**token)])
-    return backend
+def _settings(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json with the older files, which transformers puts first unless that lists its added tokens."""
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    older = read_json(folder / "special_tokens_map.json", optional=True)
+    settings = older | config if "added_tokens_decoder" in config else config | older
+    if isinstance(named := settings.get("extra_special_tokens"), dict):
+        settings |= named | {"extra_special_tokens": list(named.values())}
+    return settings
 
 
-def _template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    template = settings.get("chat_template") or read_json(folder / "chat_template.json", optional=True).get(
+def _content(token: Any) -> str:
+    return str(token["content"] if isinstance(token, dict) else token)
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: token for key, token in settings.items() if key.endswith("_token") and isinstance(token, str | dict)}
+
+
+def _added(token: Any, **defaults: bool) -> Any:
+    flags = {flag: token[flag] for flag in _TOKEN_FLAGS if flag in token} if isinstance(token, dict) else {}
+    return tokenizers.AddedToken(_content(token), **defaults | flags)
+
+
+def _add_tokens(backend: Any, folder: Path, settings: Mapping[str, Any]) -> None:
+    """Adds the tokens that only the settings list, and gives the others the flags that they have there."""
+    known = backend.get_added_tokens_decoder()
+    listed = {int(number): token for number, token in settings.get("added_tokens_decoder", {}).items()}
+    if "added_tokens_decoder" not in settings:
+        older = read_json(folder / "added_tokens.json", optional=True)
+        listed = {number: token for token, number in older.items() if number not in known}
+    for number, token in sorted(listed.items()):
+        added = _added(token)
+        if backend.id_to_token(number) in (None, added.content) and repr(added) != repr(known.get(number)):
+            backend.add_tokens([added])
+        if backend.id_to_token(number) != added.content:
+            notice = f"{folder}: tokenizer.json does not give the added token {added.content!r:.60} its id {number}"
+            warnings.warn(f"{notice}; download the tokenizer's files again", MtpWarning, stacklevel=2)
+    unnamed = settings.get("extra_special_tokens") or []
+    whole = {token.content for token in backend.get_added_tokens_decoder().values()}
+    special = [*_named_tokens(settings).values(), *unnamed, *(settings.get("additional_special_tokens") or [])]
+    backend.add_tokens([_added(token, special=True) for token in special if _content(token) not in {"", *whole}])
+
+
+def _needs_transformers(backend: Any, settings: Mapping[str, Any]) -> bool:
+    """Whether the settings have transformers build another tokenizer than the one in tokenizer.json."""
+    bytewise = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
+    rebuilt = "Llama" in str(settings.get("tokenizer_class")) and not bytewise  # by `legacy` and `add_prefix_space`
+    return rebuilt or any(map(settings.get, ("add_prefix_space", "fix_mistral_regex", "fast_tokenizer_files")))
+
+
+def _backend(folder: Path, settings: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
+    """The tokenizer, and its tokens that have names."""
+    if (folder / "tokenizer.json").exists():
+        backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
+        if not _needs_transformers(backend, settings):
+            _add_tokens(backend, folder, settings)
+            backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+            implied = _CLASS_TOKENS.get(str(settings.get("tokenizer_class"))[:4], ())
+            named = {name: "<|endoftext|>" for name in implied if name not in settings}
+            return backend, named | {name: _content(token) for name, token in _named_tokens(settings).items() if token}
+    from transformers import AutoTokenizer
+
+    theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return theirs.backend_tokenizer, theirs.special_tokens_map
+
+
+def _check_unused(backend: Any, folder: Path, settings: Mapping[str, Any]) -> None:
+    """Refuses the settings that would change results, and warns of those that tokenizer.json overrules."""
+    cleaning = "clean_up_tokenization_spaces"
+    forced = settings.get(f"{cleaning}_for_bpe_even_though_it_will_corrupt_output")
+    cleans = forced or not isinstance(backend.model, tokenizers.models.BPE)
+    for key in filter(settings.get, ["sanitize_control_tokens", *[cleaning] * bool(cleans)]):
+        raise MtpError(f"{folder}: {key} in tokenizer_config.json is not supported; set it to false")
+    around = backend.encode("a").special_tokens_mask or [0]
+    for key, added in (("add_bos_token", around[0]), ("add_eos_token", around[-1])):
+        if settings.get(key) not in (None, bool(added)):
+            notice = f"{folder}: {key} in tokenizer_config.json is unused, as in transformers"
+            warnings.warn(f"{notice}; the post_processor of tokenizer.json overrules it", MtpWarning, stacklevel=2)
+
+
+def _templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+    """By name. Files of their own come before the settings."""
+    paths = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_TEMPLATE_FILE}
+    if found := {name: read_text(path) for name, path in paths.items() if path.exists()}:
+        return found
+    given = settings.get("chat_template") or read_json(folder / "chat_template.json", optional=True).get(
         "chat_template"
     )
-    if isinstance(template, list):
-        template = next((named["template"] for named in template if named["name"] == "default"), None)
-    return None if template is None else str(template)
+    if isinstance(given, list):
+        given = {named["name"]: named["template"] for named in given}
+    named = given if isinstance(given, dict) else {"default": given}
+    return {name: str(template) for name, template in named.items() if template is not None}
 
 
 def folder_tokenizer(folder: Path) -> Tokenizer | None:
     if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
         return None
-    settings = read_json(folder / "special_tokens_map.json", optional=True)
-    settings |= read_json(folder / "tokenizer_config.json", optional=True)
     try:
-        named = {key: settings[key] for key in ("bos_token", "eos_token", "pad_token") if settings.get(key)}
-        special = {key: token["content"] if isinstance(token, dict) else token for key, token in named.items()}
-        return Tokenizer(_backend(folder, settings), _template(folder, settings), special, folder)
-    except MtpError:
+        settings = _settings(folder)
+        backend, named = _backend(folder, settings)
+        # These three serve training: transformers cuts and pads only on request.
+        backend.no_truncation()
+        backend.no_padding()
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+        _check_unused(backend, folder, settings)
+        templates = _templates(folder, settings)
+        return Tokenizer(backend, templates.get("default"), named, folder, templates.get("tool_use"))
+    except (MtpError, MtpWarning):
         raise
     except Exception as error:  # `tokenizers` raises plain exceptions
         raise MtpError(
