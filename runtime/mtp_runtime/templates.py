@@ -151,7 +151,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
         return metered
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`
         name = "lipsum" if function is self.globals["lipsum"] else getattr(method, "__name__", "")
         context[_BUDGET].allow_call(name, getattr(method, "__self__", None), [*args, *kwargs.values()])

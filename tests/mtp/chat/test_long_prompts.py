@@ -34,8 +34,8 @@ def test_so_are_huge_tools_and_countless_messages(model):
 def test_what_fits_is_never_refused(model):
     checkpoint = model.checkpoint
     assert len(prompt_ids(checkpoint, "<|endoftext|>" * 4096, raw=True)) == 4096
-    spaces = " " * 30_000
-    assert prompt_ids(checkpoint, spaces, raw=True) == checkpoint.tokenizer.backend.encode(spaces).ids
+    spaced = "<|endoftext|>" * 2000 + " " * 8000
+    assert prompt_ids(checkpoint, spaced, raw=True) == checkpoint.tokenizer.backend.encode(spaced).ids
     unread = [{"role": "user", "content": "Hi", "reasoning": "hello wor " * 100_000}]
     assert prompt_ids(checkpoint, unread) == prompt_ids(checkpoint, "Hi")
 
