@@ -15,7 +15,7 @@ _LAYOUT = {"whitespace_pattern": r"[ \n\t]{1,24}"}  # with no bound, a model can
 _REMARKS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
 _DEFINITIONS = ("$defs", "definitions")
 _TERMINALS = r"""
-TEXT: /(?s:.+)/ & ~/(?s:.*)<\/?(think|tool_call)>(?s:.*)/
+TEXT: /(?s:.+)/ & ~/(?s:.*)<(\/?think>|\/?tool_call>|function=)(?s:.*)/
 VALUE: (/(?s:.*)/ & ~/(?s:.*)<\/?(think|tool_call|function|parameter)[=>](?s:.*)/) "\n</parameter>\n"
 """
 

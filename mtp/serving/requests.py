@@ -20,7 +20,7 @@ from .grammars import Form
 from .matching import Compiler, Matcher
 from .schemas import ChatBody, Common, CompletionBody, Message, Tool
 
-MOST_PROMPT_TOKENS = 2**20  # in all of a list of prompts
+MOST_PROMPT_TOKENS = 500_000  # in all of a list of prompts
 MOST_SCORES = 500_000  # log probabilities of echoed prompts in one response, the alternatives' included
 
 
@@ -182,10 +182,9 @@ class RequestReader:
 
     def _prompt_ids(self, body: CompletionBody, logprobs: int | None) -> list[list[int]]:
         """Each prompt's ids. It stops at the first that takes the request over a limit."""
-        listed, total = [], 0
+        listed, total, encode = list[list[int]](), 0, self._tokenizer.encode
         for prompt in body.prompt:
-            is_text = isinstance(prompt, str)
-            ids = self._tokenizer.encode(prompt, body.add_special_tokens, self.context) if is_text else prompt
+            ids = encode(prompt, body.add_special_tokens, self.context) if isinstance(prompt, str) else prompt
             if len(ids) > self.context:
                 raise self._too_long(body, len(ids))
             total += len(ids)

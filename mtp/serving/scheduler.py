@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mtp_kernels.errors import MtpError
-from mtp_runtime.savings import ExpertSource
+from mtp_runtime.target import Target
 
 from ..chat.parser import Part, Text
 from ..chat.reply import Reply
@@ -91,7 +91,7 @@ class Scheduler:
         self._batch_size, self._capacity = batch_size, batch_size + queue
         self._changed = threading.Condition()
         self._stopping = False
-        self._stream: ExpertSource | None = None
+        self._target: Target | None = None
 
     def start(self, load: Callable[[], Model]) -> Model:
         """Loads on the new thread, as MLX requires, and waits for that."""
@@ -99,7 +99,7 @@ class Scheduler:
         self._thread = threading.Thread(target=self._work, args=(load, loaded), name="mtp-model", daemon=True)
         self._thread.start()
         model = loaded.result()
-        self._stream = model.target.savings.stream
+        self._target = model.target
         return model
 
     def stop(self) -> None:
@@ -115,8 +115,8 @@ class Scheduler:
         if self._stopping:
             raise ApiError(503, "the server is shutting down")
         try:
-            if self._stream:
-                self._stream.check()
+            if self._target:
+                self._target.check_files()
         except MtpError as error:
             raise ApiError(503, str(error)) from None
 

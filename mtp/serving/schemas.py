@@ -12,7 +12,7 @@ from .foreign import HARMLESS, NEUTRAL
 MOST_CHOICES, MOST_MESSAGES, MOST_TOOLS, MOST_BIASES = 128, 20_000, 1024, 30_000
 # For each of these marks, the bytes of --max-body-mb (8 MB at the least) that allow one. Parsing JSON holds up every
 # other thread, for a time that goes by its values more than by its length.
-_BYTES_EACH = {b",": 8, b"[{:": 40}
+_BYTES_EACH = {b",": 16, b"[{:": 80}
 
 
 def _whole(value: Any) -> Any:
@@ -234,7 +234,7 @@ def _check_marks(raw: bytes, limit: int) -> None:
         if sum(map(raw.count, marks)) > (most := max(limit, 8 * 10**6) // each):
             listed = " ".join(marks.decode())
             message = f"the body has over {most:,} of the marks {listed}; shorten it, or raise --max-body-mb"
-            raise ApiError(413, message)
+            raise ApiError(400, message)
 
 
 def parse_body(kind: type[Body], raw: bytes, limit: int) -> Body:

@@ -239,8 +239,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}
         ({"use_beam_search": True}, 400, "use_beam_search"),
         ({"echo": True}, 400, "echo"),
         ({"messages": [{}] * 30_000}, 400, "20,000 items"),
-        ({"metadata": [[]] * 210_000}, 413, "marks"),
-        ({"messages": [{"role": "user", "content": "hello wor " * 90_000}]}, 400, "maximum context length"),
+        ({"metadata": [[]] * 110_000}, 400, "marks"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
         ({"top_k": 10**400}, 400, "top_k"),
         ({"chat_template_kwargs": {"enable_thinking": "false"}}, 400, "true or false"),
@@ -256,6 +255,15 @@ def test_refusals_have_openais_shape(server, body, status, words):
     found, text = server.fetch("/v1/chat/completions", body)
     error = json.loads(text)["error"]
     assert found == status and words in error["message"] and error.keys() == {"message", "type", "param", "code"}
+
+
+def test_a_huge_prompt_is_refused_for_little_work(server):
+    process, text = psutil.Process(server.process.pid), "hello wor " * 95_000
+    began, before = sum(process.cpu_times()[:2]), process.memory_info().rss
+    for route, body in (("chat/", {"messages": [{"role": "user", "content": text}]}), ("", {"prompt": ["a", text]})):
+        status, said = server.fetch(f"/v1/{route}completions", json.dumps(body).encode())
+        assert (status, json.loads(said)["error"]["code"]) == (400, "context_length_exceeded")
+    assert sum(process.cpu_times()[:2]) - began < 1 and process.memory_info().rss - before < 50e6
 
 
 @pytest.mark.slow
