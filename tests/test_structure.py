@@ -37,5 +37,6 @@ def test_no_code_asks_for_a_back_ends_name():
 @pytest.mark.parametrize("name", ["min_p", "frequency_penalty"])
 def test_a_sampling_setting_is_named_where_it_is_declared_and_used(name):
     found = {path for path, tree in TREES.items() if re.search(rf"\b{name}\b", ast.unparse(tree))}
-    frozen = {"experiments/mtp_experiments/storage/migrations.py"}  # a new one does not go there
-    assert found - frozen == {"mtp/settings.py", "mtp/speculation/sampling.py"}
+    # These list the keys of stored formats, ours and others', which a new setting of ours does not change.
+    formats = ("storage/migrations.py", "read/generation_config.py", "read/gguf_names.py")
+    assert {path for path in found if not path.endswith(formats)} == {"mtp/settings.py", "mtp/speculation/sampling.py"}

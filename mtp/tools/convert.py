@@ -54,9 +54,7 @@ def convert(
     checkpoint = open_checkpoint(resolve(source), head and resolve(head), head_norms)
     if checkpoint.head and not checkpoint.config.recipe.holds_head:  # mlx-lm and llama.cpp would refuse the result
         raise MtpError(f"a {checkpoint.config.architecture} model cannot hold a head; give --head when you run it")
-    for warning in checkpoint.warnings:
-        if "--head-norms" in warning:  # the output would pass a guess off as a fact
-            raise MtpError(warning)
+    checkpoint.refuse_guessed_norms()
     for warning in checkpoint.warnings:
         warnings.warn(warning, MtpWarning, stacklevel=2)
     if checkpoint.declares_head and not checkpoint.head:

@@ -26,8 +26,8 @@ def _open(settings: TrainingSettings) -> Checkpoint:
     checkpoint = open_checkpoint(resolve(settings.model), head, settings.head_norms)
     if settings.fresh:
         checkpoint.head = None
-    elif checkpoint.warnings:  # the result would pass a guess about the norms off as a fact
-        raise MtpError(checkpoint.warnings[0])
+    else:
+        checkpoint.refuse_guessed_norms()
     return checkpoint
 
 

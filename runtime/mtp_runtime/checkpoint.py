@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mtp_kernels.errors import MtpError
 from mtp_kernels.weights import FLOAT_TYPES, BlockScaledWeight, MinifloatWeight, Weight, parts
 
 from .config import ModelConfig
@@ -82,6 +83,12 @@ class Checkpoint:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         return self.declared_stops | (self.tokenizer.stop_ids if self.tokenizer else frozenset())
+
+    def refuse_guessed_norms(self) -> None:
+        """For what writes a head, which would pass a guess off as a fact."""
+        for warning in self.warnings:
+            if "--head-norms" in warning:
+                raise MtpError(warning)
 
     def weights(self) -> Iterator[tuple[str, Weight]]:
         """Every weight of the trunk and the head, by name. The head's names start with `mtp.`."""

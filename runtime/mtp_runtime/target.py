@@ -37,12 +37,13 @@ class Target:
         """Running totals, the head's included, if experts are streamed."""
         return self.savings.stream.traffic() if self.savings.stream else None
 
-    def _check_files(self) -> None:
+    def check_files(self) -> None:
+        """Raises if the weights have changed under it."""
         for file in self._files:
             file.check()
 
     def embed(self, weight: Handle, tokens: Array) -> Array:
-        self._check_files()
+        self.check_files()
         rows = self.ops.embed(weight, tokens)
         if self.savings.stream:
             self.savings.stream.release_embedding()
@@ -59,7 +60,7 @@ class Target:
     def _output(self, operation: Callable[[Array, Handle], Array], hidden: Hidden) -> Array:
         self.ops.enter("lm_head")
         result = operation(hidden.normed, self.lm_head)
-        self._check_files()
+        self.check_files()
         return result
 
     def greedy(self, hidden: Hidden) -> Array:

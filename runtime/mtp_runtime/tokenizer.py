@@ -18,6 +18,7 @@ from .files import read_json, read_text
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_FILES = (
+    TOOL_TEMPLATE_FILE,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -75,6 +76,16 @@ class Tokenizer:
         self.origin = origin
         ends = (backend.token_to_id(text) for text in (*_TURN_ENDS, self.special.get("eos_token", "")))
         self.stop_ids = frozenset(token for token in ends if token is not None)
+
+    @property
+    def stored_templates(self) -> Any:
+        """Its templates as a tokenizer's config holds them, and as GGUF's writer takes them."""
+        named = {"default": self.template, "tool_use": self.tool_template}
+        return (
+            [{"name": n, "template": text} for n, text in named.items() if text]
+            if self.tool_template
+            else self.template
+        )
 
     def _is_surely_over(self, text: str, most: int) -> bool:
         """Counts tokens piece by piece. Each piece is read after the end of the last, whose own count is taken off,

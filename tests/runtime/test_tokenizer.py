@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+import tiny
 from mtp.model import DEMO
 from mtp_kernels.errors import MtpError, MtpWarning
+from mtp_runtime.read.opening import open_checkpoint
 from mtp_runtime.tokenizer import TOOL_TEMPLATE_FILE, PromptTooLong, folder_tokenizer
 
 OURS, THEIRS = folder_tokenizer(DEMO), AutoTokenizer.from_pretrained(DEMO)
@@ -143,3 +145,14 @@ def test_a_long_text_is_refused_exactly_when_it_has_too_many_tokens(units, monke
         OURS.encode(text, most=len(ids) - 1)
     with pytest.raises(PromptTooLong, match=f"has over {len(ids) // 2} tokens"):
         OURS.encode(text, most=len(ids) // 2)
+
+
+@pytest.mark.parametrize("route", [("a.gguf", "b"), ("a", "b.gguf")])
+def test_conversions_keep_a_template_for_tools(command, tiny_model, tmp_path, route):
+    source = tiny.rewritten(tiny_model("qwen3"), tmp_path / "source")
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | length }} tools")
+    for target in route:
+        assert command("mtp", "convert", source, target, "--bits", 8).status == 0
+        tokenizer = open_checkpoint(source := tmp_path / target).tokenizer
+        assert tokenizer.tool_template == "{{ tools | length }} tools" and "im_start" in tokenizer.template

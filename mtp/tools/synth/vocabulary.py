@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 from tokenizers import decoders, models, pre_tokenizers
 
-from mtp_runtime.files import write_json
 from mtp_runtime.read.gguf_tokenizer import STAND_IN_SPLIT
 from mtp_runtime.tokenizer import Tokenizer
 
@@ -44,9 +43,3 @@ def stand_in_tokenizer(size: int, origin: Path) -> Tokenizer:
     backend.pre_tokenizer, backend.decoder = STAND_IN_SPLIT, decoders.ByteLevel()
     backend.add_special_tokens(list(_SPECIAL))
     return Tokenizer(backend, _TEMPLATE, {"eos_token": _SPECIAL[2], "pad_token": _SPECIAL[0]}, origin)
-
-
-def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    (folder / "tokenizer.json").write_text(tokenizer.backend.to_str(), encoding="utf-8")
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": tokenizer.template}
-    write_json(folder / "tokenizer_config.json", settings | tokenizer.special)

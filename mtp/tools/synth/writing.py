@@ -14,12 +14,12 @@ from mtp_runtime.files import creating, read_json, refuse_existing, write_json
 from mtp_runtime.footprint import size_text
 from mtp_runtime.read.config_json import parse_config
 from mtp_runtime.write.gguf_export import gguf_storage, in_gguf_form, write_file
-from mtp_runtime.write.mlx_folder import mlx_settings, mlx_storage, write_weights
+from mtp_runtime.write.mlx_folder import mlx_settings, mlx_storage, save_tokenizer, write_weights
 from mtp_runtime.write.siblings import Progress
 from mtp_runtime.write.tensors import Parameter, Planned, Storage, parameters
 
 from .planting import planter_for
-from .vocabulary import SMALLEST, save_tokenizer, stand_in_tokenizer
+from .vocabulary import SMALLEST, stand_in_tokenizer
 
 # Each scheme's layouts, and roughly its bits per weight.
 SCHEMES = {

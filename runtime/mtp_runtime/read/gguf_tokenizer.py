@@ -93,7 +93,8 @@ def _build(values: Mapping[str, Any], pre: str, path: Path) -> Tokenizer:
     if first or last:
         ends = [{"id": name, "ids": [values[f"{name}_id"]], "tokens": [special[name]]} for name in first + last]
         backend.post_processor = processors.TemplateProcessing(single=[*first, "$A", *last], special_tokens=ends)
-    return Tokenizer(backend, values.get("tokenizer.chat_template"), special, path)
+    template, for_tools = (values.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use"))
+    return Tokenizer(backend, template, special, path, for_tools)
 
 
 def gguf_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer | None:

@@ -138,4 +138,4 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer | None, vocabula
     if after:
         writer.add_add_eos_token(True)
     if tokenizer.template:
-        writer.add_chat_template(tokenizer.template)
+        writer.add_chat_template(tokenizer.stored_templates)

@@ -133,7 +133,7 @@ def write_weights(folder: Path, config: ModelConfig, tensors: list[Planned], pro
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     (folder / "tokenizer.json").write_text(tokenizer.backend.to_str(), encoding="utf-8")
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": tokenizer.template}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": tokenizer.stored_templates}
     write_json(folder / "tokenizer_config.json", settings | tokenizer.special)
 
 
@@ -142,6 +142,7 @@ def _write_companions(checkpoint: Checkpoint, folder: Path) -> None:
     if checkpoint.path.is_dir():
         for name in (*TOKENIZER_FILES, *VOCABULARY_FILES, "generation_config.json", "LICENSE"):
             if (checkpoint.path / name).exists():
+                (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(checkpoint.path / name, folder / name)
         return
     write_json(folder / "generation_config.json", generation_settings(checkpoint))

@@ -14,6 +14,7 @@ from environment import BACKENDS
 from mtp.model import DEMO
 from mtp.settings import SAMPLING
 from mtp_runtime.footprint import weight_bytes
+from mtp_runtime.read.generation_config import _APPLIED
 from mtp_runtime.read.head_fit import NORMS, judge_norms, with_raw_norms
 from mtp_runtime.read.opening import open_checkpoint
 
@@ -154,7 +155,8 @@ def test_sampling_defaults(tiny_model, tmp_path, asked, sampling, words):
 def test_each_sampling_setting_is_read_within_its_own_bounds(tiny_model, tmp_path):
     folder = tiny.rewritten(tiny_model("qwen3"), tmp_path / "m")
     for bound, beyond in (("least", -2), ("most", 2)):
-        asked = {name: getattr(setting, bound) for name, setting in SAMPLING.items()}
+        asked = {name: getattr(setting, bound) for name, setting in SAMPLING.items() if name in _APPLIED}
+        assert len(asked) == len(_APPLIED)
         (folder / "generation_config.json").write_text(json.dumps(asked))
         assert open_checkpoint(folder).sampling == asked
         (folder / "generation_config.json").write_text(json.dumps({k: v + beyond for k, v in asked.items()}))
