@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -125,7 +125,7 @@ def read_prompts(path: Path, prompt_field: str | None = None, most: int = MAX_PR
     return _prompts(_rows(path, prompt_field and prompt_field.strip().lower(), most), path, prompt_field)
 
 
-def as_json_lines(records: Sequence[Any] | Any, source: str, most: int = MAX_PROMPTS) -> bytes:
+def as_json_lines(records: Any, source: str, most: int = MAX_PROMPTS) -> bytes:
     """A list of records or a data frame, as a file that `read_json_lines` and `read_prompts` read alike."""
     if len(records) > most:
         raise TooManyPrompts(source, most)

@@ -188,7 +188,7 @@ class RecordReader:
         others = {key: value for key, value in record.items() if str(key).strip().lower() != name}
         found = PromptRecord(
             place,
-            (_as_text(fields.get("category")) or "general").strip(),
+            str(fields["category"]).strip() if _has_value(fields.get("category")) else "general",
             content,
             tuple(later),
             fields.get("raw") is True,

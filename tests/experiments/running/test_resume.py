@@ -111,7 +111,7 @@ def test_a_changed_run_never_mixes_with_old_trials(command, short, tmp_path):
 def test_two_runs_never_share_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with claimed_folder(None, {}) as first:
-        first.begin({})
+        first.begin({}, {})
         with claimed_folder(None, {}) as second:
             assert first.path != second.path
         with pytest.raises(mtp.MtpError, match="another run"), claimed_folder(str(first.path), {}):
