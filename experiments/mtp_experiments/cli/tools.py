@@ -168,6 +168,7 @@ def kernels(
 @with_flags([MODEL, *(LOADING[name] for name in ("head", "backend", "threads"))])
 def peers(
     llama_cpp: Annotated[Path | None, Option(metavar="DIR", help="The folder of its programs. Default: PATH.")] = None,
+    ik_llama_cpp: Annotated[Path | None, Option(metavar="DIR", help="The folder of ik_llama.cpp's programs.")] = None,
     block_size: Annotated[str, Option(help="The block sizes among which each engine's best is found.")] = "2,3,4",
     max_tokens: Annotated[int, Option(min=2, help="Tokens decoded in each measurement.")] = 128,
     prefill_tokens: Annotated[int, Option(min=1, help="The length of the timed prompt.")] = 512,
@@ -175,11 +176,11 @@ def peers(
     json: Json = False,
     **flags: Any,
 ) -> None:
-    """Time this engine beside llama.cpp, mlx-lm and mlx-vlm, whichever can read the model."""
+    """Time this engine beside llama.cpp, ik_llama.cpp, mlx-lm and mlx-vlm, whichever can read the model."""
     from ..benchmarks.peers import comparison, report
 
     sizes = whole_numbers(block_size, "--block-size")
-    plan = comparison.plan(llama_cpp, sizes, max_tokens, prefill_tokens, **flags)
+    plan = comparison.plan(llama_cpp, ik_llama_cpp, sizes, max_tokens, prefill_tokens, **flags)
     figures = report.figures(plan, comparison.run(plan, repeats, note))
     if json:
         return print_json(figures)

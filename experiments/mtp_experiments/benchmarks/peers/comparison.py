@@ -16,7 +16,9 @@ from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.read.opening import locate, open_checkpoint
 
 from ...planning.prompt_sets import BUNDLED
-from .engines import OURS, Engine, LlamaCpp, Measurement, PeerFailed, PythonEngine, Task
+from .engines import OURS, Engine, Measurement, PythonEngine, Task
+from .llama_cpp import IkLlamaCpp, LlamaCpp
+from .processes import PeerFailed
 
 
 @dataclass
@@ -36,14 +38,15 @@ class Rounds:
     bandwidths: list[float]
 
 
-def _llama_cpp(made: Plan, folder: Path | None) -> None:
+def _add(made: Plan, kind: type[LlamaCpp], folder: Path | None) -> None:
     from mtp_kernels.backends.cpu import simd_targets
 
     if made.checkpoint.format != "gguf":
-        made.skipped["llama.cpp"] = "it reads only GGUF"
-    elif (peer := LlamaCpp.find(folder, drafts=bool(made.drafts))) is None:
-        made.skipped["llama.cpp"] = "it is not on PATH; pass --llama-cpp DIR"
+        made.skipped[kind.name] = f"it reads only GGUF; make one with `mtp convert {made.name} model.gguf --bits 4`"
+    elif (folder := folder or kind.on_path()) is None:
+        made.skipped[kind.name] = f"build it, and pass {kind.flag} DIR"
     else:
+        peer = kind.within(folder, drafts=bool(made.drafts))
         try:
             missing = peer.missing_features(made.task, simd_targets())
         except PeerFailed as error:
@@ -51,14 +54,15 @@ def _llama_cpp(made: Plan, folder: Path | None) -> None:
             return
         if missing:
             raise MtpError(
-                f"the llama.cpp in {peer.folder} was built without this machine's {', '.join(missing)}, so a ratio "
-                "against it would mislead; build it with -DGGML_NATIVE=ON, as docs/performance.md says"
+                f"the {peer.name} in {peer.folder} was built without this machine's {', '.join(missing)}, so a ratio "
+                "against it would mislead; build it with -DGGML_NATIVE=ON"
             )
         made.engines.append(peer)
 
 
 def plan(
     llama_cpp: Path | None,
+    ik_llama_cpp: Path | None,
     block_sizes: Sequence[int],
     max_tokens: int,
     prefill_tokens: int,
@@ -84,7 +88,8 @@ def plan(
         prefill_tokens,
     )
     made = Plan(model, checkpoint, task, drafts, [PythonEngine(OURS, drafts=True)])
-    _llama_cpp(made, llama_cpp)
+    _add(made, LlamaCpp, llama_cpp)
+    _add(made, IkLlamaCpp, ik_llama_cpp)
     for name, has_mtp in (("mlx-lm", False), ("mlx-vlm", True)):
         if checkpoint.format == "gguf":
             made.skipped[name] = "it does not read GGUF"
@@ -105,7 +110,8 @@ def _with_prompt(made: Plan, number: int) -> Task:
 
 
 def _best_drafts(made: Plan, engine: Engine) -> int:
-    """Found in a pass of its own, so that the luck which picks it is not reported as speed. 0 for none."""
+    """Its best flags and draft count, or 0. They are found apart, so that the luck which picks them is not reported."""
+    engine.tune(made.task)
     if not (engine.drafts and made.drafts):
         return 0
     if len(made.drafts) == 1:
@@ -140,6 +146,7 @@ def run(made: Plan, repeats: int, say: Callable[[str], None]) -> Rounds:
             except PeerFailed as error:
                 if engine.name == OURS:
                     raise MtpError(f"the measurement failed ({error}); try `mtp generate` on this model") from error
-                made.skipped[engine.name] = f"it failed ({error})"
+                advice = f"; `mtp convert {made.name} DST --bits 4` makes a copy that it may read"
+                made.skipped[engine.name] = f"it failed ({error})" + advice * (made.checkpoint.format == "huggingface")
                 del rounds.measurements[engine.name]
     return rounds

@@ -13,6 +13,7 @@ from ...reports.tables import figure, with_interval
 from ...running.hardware import machine
 from .comparison import Plan, Rounds
 from .engines import OURS, Measurement
+from .processes import HUGE_PAGES
 
 FORMAT_VERSION = 1
 _RATIOS = ("plain_ratio", "mtp_ratio", "prefill_ratio")
@@ -56,18 +57,23 @@ class _Series:
             "acceptance_rate": (accepted or 0) / drafted if drafted else None,
             "distinct_experts": _mean(self.decode(self.drafts, "distinct_experts")),
             "prefill_tok_s": _mean(self.prefill),
+            "huge_page_share": _mean(self.overall("huge_page_share")),
+            "flags": self.overall("flags")[0],
             "rounds": self.measurements,
         }
 
 
 def figures(plan: Plan, rounds: Rounds) -> dict[str, Any]:
-    """The report. Its top-level ratios are against the peer that decodes fastest."""
+    """The report. Each top-level ratio is against the peer that is fastest at that."""
     series = {name: _Series(found, rounds.best_drafts[name]) for name, found in rounds.measurements.items()}
     engines, ours = {name: each.summary() for name, each in series.items()}, series.pop(OURS)
     for name, peer in series.items():
         engines[name] |= _ratio("plain_ratio", ours.plain, peer.plain) | _ratio("mtp_ratio", ours.mtp, peer.best)
         engines[name] |= _ratio("prefill_ratio", ours.prefill, peer.prefill)
-    fastest = max(series, key=lambda name: _mean(series[name].best) or 0, default=None)
+    fastest = {}
+    for ratio, row in zip(_RATIOS, ("plain", "best", "prefill"), strict=True):
+        speeds = {name: _mean(getattr(peer, row)) or 0 for name, peer in series.items()}
+        fastest[ratio] = max(speeds, key=speeds.__getitem__, default=None)
     return {
         "format_version": FORMAT_VERSION,
         "model": plan.name,
@@ -76,8 +82,9 @@ def figures(plan: Plan, rounds: Rounds) -> dict[str, Any]:
         "backend": plan.task.backend,
         "simd": ours.overall("simd")[0],
         "threads": plan.task.threads,
-        "peer": fastest,
-        **{key: engines[fastest][key] if fastest else None for name in _RATIOS for key in (name, f"{name}_ci")},
+        "peer": fastest["mtp_ratio"],
+        "fastest": fastest,
+        **{key: engines[peer][key] if peer else None for name, peer in fastest.items() for key in (name, f"{name}_ci")},
         "bandwidth_gb_s": float(np.mean(rounds.bandwidths)) / 1e9,
         **_ratio("bandwidth_share", ours.decode(0, "bytes_s"), rounds.bandwidths),
         **_ratio("speedup", ours.mtp, ours.plain),
@@ -98,8 +105,18 @@ def show(report: dict[str, Any]) -> None:
         "acceptance_rate": ".2f",
         "distinct_experts": ".1f",
         "prefill_tok_s": ".1f",
+        "huge_page_share": ".0%",
     }
-    header = ("engine", "plain tok/s", "MTP tok/s", "drafts", "accept rate", "experts/block", "prefill tok/s")
+    header = (
+        "engine",
+        "plain tok/s",
+        "MTP tok/s",
+        "drafts",
+        "accept rate",
+        "experts/block",
+        "prefill tok/s",
+        "in huge pages",
+    )
     rows = [
         (name, *(figure(found[key], form) for key, form in forms.items())) for name, found in report["engines"].items()
     ]
@@ -111,6 +128,8 @@ def show(report: dict[str, Any]) -> None:
         ratios = [
             (name, *(with_interval(found[key], found[f"{key}_ci"]) for key in _RATIOS)) for name, found in peers.items()
         ]
+        if len(peers) > 1:
+            ratios.append(("the fastest", *(with_interval(report[key], report[f"{key}_ci"]) for key in _RATIOS)))
         print_table([("ours / theirs [95%]", "plain", "our MTP / their best", "prefill"), *ratios], right_from=1)
     print()
     share, speedup = (with_interval(report[key], report[f"{key}_ci"]) for key in ("bandwidth_share", "speedup"))
@@ -123,6 +142,11 @@ def show(report: dict[str, Any]) -> None:
         ],
         header=False,
     )
+    for name, found in peers.items():
+        if flags := found["flags"]:
+            print(
+                f"{name} ran with GLIBC_TUNABLES={HUGE_PAGES}; decoding: {flags['decode']}; prefill: {flags['prefill']}"
+            )
     for name, reason in report["skipped"].items():
         print(printable(f"{name} was not measured: {reason}"))
     if report["synthetic"]:

@@ -1,6 +1,7 @@
 """Takes one measurement of a Python engine: a request on standard input, and JSON on standard output."""
 
 import json
+import os
 import sys
 import tempfile
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .engines import OURS, Measurement, Task
+from .processes import memory_of
 
 _PATIENCE_S = 20  # a peer that is still decoding after this is timed on the tokens that it has
 
@@ -45,7 +47,7 @@ def _ours(task: Task, started: float) -> Measurement:
     if task.prefill_tokens:
         done = generation(_prefill_ids(task), block_size=1, max_tokens=1).run()
         result["prefill_tok_s"] = task.prefill_tokens / done.prefill_s
-    return result | {"peak_rss_mb": done.peak_rss_mb}
+    return result | {"peak_rss_mb": done.peak_rss_mb, "huge_page_share": memory_of(os.getpid()).huge_share}
 
 
 def _speed(tokens: Iterable[Any]) -> float:
@@ -73,7 +75,7 @@ def _mlx_peer(
         began = time.perf_counter()
         next(generate(_prefill_ids(task), 1, 0))
         result["prefill_tok_s"] = task.prefill_tokens / (time.perf_counter() - began)
-    return result
+    return result | {"huge_page_share": memory_of(os.getpid()).huge_share}
 
 
 def _mlx_lm(task: Task) -> Measurement:
