@@ -113,6 +113,9 @@ def synth(
     quant: Annotated[str | None, Option(help="bf16, fp16, q4_0, q4_k_m, affine4 or mixed2. Default: 4 bits.")] = None,
     layout: Annotated[str | None, Option("--format", help="mlx or gguf. Default: gguf if DST ends so.")] = None,
     acceptance: Annotated[float, Option(help="The acceptance rate to aim for, at two drafts.")] = 0.74,
+    expert_overlap: Annotated[
+        float | None, Option(help="The share of experts that neighbouring tokens have in common. Default: chance.")
+    ] = None,
     seed: Annotated[int, Option(min=0, help="The same seed gives the same weights.")] = 0,
     json: Json = False,
 ) -> None:
@@ -129,6 +132,7 @@ def synth(
             scheme=quant,
             layout=layout,
             acceptance=acceptance,
+            overlap=expert_overlap,
             progress=progress,
         )
     if json:

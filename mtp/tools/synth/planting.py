@@ -9,6 +9,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from mtp_runtime.target import Target
 from mtp_runtime.write.tensors import Parameter, Storage, parameters
 
 from .noise import random_rows
+from .routing import common_values, likings, with_start_of
 from .vocabulary import logit_spreads
 
 _OUTPUTS = ("out_proj", "o_proj", "down_proj")
@@ -32,16 +34,37 @@ class Planter:
     config: ModelConfig
     output_scale: float
     seed: int
+    overlap: float | None = None  # of neighbouring tokens' experts; None leaves it to chance
+    embedding: Storage = Storage("bfloat16")  # noqa: RUF009 - it is a tuple
 
     def _rng(self, parameter: Parameter) -> np.random.Generator:
         return np.random.default_rng([self.seed, parameter.of_head, zlib.crc32(parameter.name.encode())])
 
     def is_noise(self, parameter: Parameter) -> bool:
-        return parameter.is_matrix and parameter.name != "fc"
+        planted = self.overlap is not None and parameter.name.endswith("mlp.gate")
+        return parameter.is_matrix and parameter.name != "fc" and not planted
+
+    @cached_property
+    def _alike(self) -> Weight:
+        """Some embeddings with the start that all have, if the routers are planted."""
+        rows = random_rows(np.random.default_rng(self.seed), self.embedding, 64, self.config.width, 1)
+        return with_start_of(rows, rows)
+
+    @cached_property
+    def _likings(self) -> Floats:
+        assert self.config.moe and self.overlap is not None
+        return likings(self.config.moe, self.overlap)
+
+    def _router(self, parameter: Parameter) -> Floats:
+        rng, common = self._rng(parameter), common_values(self._alike)
+        noise = rng.standard_normal(parameter.spec.shape, np.float32) * (common == 0) / math.sqrt(len(common))
+        return np.asarray(noise + np.outer(rng.permutation(self._likings), common / (common @ common)), np.float32)
 
     def designed(self, parameter: Parameter) -> Floats:
         """The values of a tensor that is not noise."""
         module, shape = parameter.name.rpartition(".")[2], parameter.spec.shape
+        if module == "gate":
+            return self._router(parameter)
         if module == "fc":
             return np.eye(shape[0], shape[1], dtype=np.float32) / _NORMS["pre_fc_norm_embedding"]
         if module == "conv1d":
@@ -58,7 +81,9 @@ class Planter:
         step = 16 if parameter.name == "lm_head" else max(1, 2**21 // columns)
         for start in range(0, rows, step):
             part = spreads[start : start + step]
-            yield random_rows(rng, storage, len(part), columns, deviation * part.min())
+            made = random_rows(rng, storage, len(part), columns, deviation * part.min())
+            is_planted = self.overlap is not None and parameter.name == "embed_tokens"
+            yield with_start_of(self._alike, made) if is_planted else made
 
 
 def _disturbance_per_scale(config: ModelConfig) -> float:

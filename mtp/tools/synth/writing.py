@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from mtp_runtime.write.siblings import Progress
 from mtp_runtime.write.tensors import Parameter, Planned, Storage, parameters
 
 from .planting import planter_for
+from .routing import checked_overlap
 from .vocabulary import SMALLEST, stand_in_tokenizer
 
 # Each scheme's layouts, and roughly its bits per weight.
@@ -100,6 +102,7 @@ def write_stand_in(
     acceptance: float,
     seed: int,
     progress: Progress,
+    overlap: float | None = None,
 ) -> dict[str, Any]:
     """Writes a stand-in, and returns a summary of what was written."""
     layout = layout.lower() if layout else "gguf" if target.suffix.lower() == ".gguf" else None
@@ -117,6 +120,8 @@ def write_stand_in(
         raise MtpError(f"--acceptance must be from 0.05 to 0.99, not {acceptance}")
     refuse_existing(target)
     settings, config = _resized(config_path, layers, experts)
+    if overlap is not None:
+        checked_overlap(config.moe, overlap)
     planned = [
         (parameter, _storage(parameter, scheme, layout, len(config.recurrent)))
         for parameter in parameters(config, has_head=True)
@@ -128,6 +133,8 @@ def write_stand_in(
             f"{target} needs about {size_text(size)}, and {size_text(free)} is free; use fewer --layers or --experts"
         )
     planter, tokenizer = planter_for(config, acceptance, seed), stand_in_tokenizer(config.vocabulary, target)
+    embedding = next(storage for parameter, storage in planned if parameter.name == "embed_tokens")
+    planter = replace(planter, overlap=overlap, embedding=embedding)
 
     def pieces(parameter: Parameter, storage: Storage) -> Iterator[Weight]:
         if planter.is_noise(parameter):
@@ -145,5 +152,9 @@ def write_stand_in(
             write_json(folder / "config.json", mlx_settings(settings, config, tensors, synthetic=True))
             save_tokenizer(tokenizer, folder)
     written = sum(path.stat().st_size for path in (target.iterdir() if target.is_dir() else [target]))
-    shape = {"layers": len(config.recurrent), "experts": config.moe.experts if config.moe else 0}
+    shape = {
+        "layers": len(config.recurrent),
+        "experts": config.moe.experts if config.moe else 0,
+        "expert_overlap": overlap,
+    }
     return {"path": str(target), "synthetic": True, "format": layout, "quant": scheme, **shape, "bytes": written}

@@ -58,6 +58,23 @@ def test_each_scheme_accepts_about_as_asked(command, config, name, quant, encodi
     assert rate(answers(mtp.load(name, backend="cpu"))) == pytest.approx(acceptance, abs=0.1)
 
 
+@pytest.mark.parametrize("quant", ["q4_0", "q4_k_m", "affine4"])
+def test_planted_routing_has_a_real_models_distinct_experts(command, config, tmp_path, quant):
+    content = json.loads(config.read_text())
+    content["text_config"] |= {"vocab_size": 8192, "hidden_size": 512, "num_experts": 128, "num_experts_per_tok": 8}
+    (tmp_path / "config.json").write_text(json.dumps(content))
+    name = "m" if quant == "affine4" else "m.gguf"
+    assert (
+        command("mtp", "synth", name, "--config", "config.json", "--quant", quant, "--expert-overlap", 0.4).status == 0
+    )
+    model = mtp.load(name, backend="cpu")
+    for rows, wanted in ((2, 12.7), (4, 19.9), (8, 31.6)):
+        before = model.ops.experts_read
+        for start in range(0, 8000, 200):
+            model.logits(range(start, start + rows))
+        assert (model.ops.experts_read - before) / 40 / 4 == pytest.approx(wanted, rel=0.08)
+
+
 def test_its_text_has_a_long_tail_and_few_repeats(stand_in):
     model = mtp.load(stand_in, backend="cpu")
     results = mtp.generate(model, [[1000 * n] for n in range(32)], max_tokens=128, block_size=1)
@@ -101,6 +118,7 @@ def test_mlx_lm_runs_it_and_a_conversion_keeps_the_label(command, config):
         (("--quant", "q4_0", "--format", "mlx"), "cannot be written as mlx"),
         (("--acceptance", 1.5), "--acceptance must be"),
         (("--experts", 4), "at least 8"),
+        (("--expert-overlap", 0.01), "which chance alone gives"),
         (("--layers", 2), "no attention layer"),
         (("--layers", 1024, "--experts", 4096, "--quant", "bf16"), "is free"),
     ],
