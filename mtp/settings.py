@@ -92,7 +92,9 @@ class LoadOptions(TypedDict, total=False):
     ]
     kv_type: Annotated[
         str,
-        Setting("auto", "The KV cache's type, or K/V: auto (the dtype), f16, bf16, f32, q8_0, q4_0, turbo4 or turbo3."),
+        Setting(
+            "auto", "The KV cache's type, or K/V: auto (the dtype), f16, bf16, f32, q8_0, q4_0, q4_0r, turbo4, turbo3."
+        ),
     ]
     expert_cache: Annotated[
         int | str | None,

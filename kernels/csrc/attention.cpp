@@ -37,6 +37,12 @@ struct KvCache::Scratch {
   float** outputs;
 };
 
+// Each head's query in some rows: as floats, or quantized to meet packed keys.
+struct KvCache::Queries {
+  const void* const* heads;
+  bool quantized;
+};
+
 KvCache::KvCache(std::shared_ptr<const Attention> layer, std::string_view key_type, std::string_view value_type)
     : layer_(std::move(layer)),
       keys_(key_type, layer_->size),
@@ -74,6 +80,17 @@ Matrix KvCache::floats(const Kernels& kernels, int64_t position, int count, int 
     kernels.unpack_kv_rows(stored.type(), m.data, count, layer_->size, tile, padded_);
     m.data = reinterpret_cast<const uint8_t*>(tile);
   }
+  return m;
+}
+
+// Rows of one page of a type that is one of GGUF's, in place.
+Matrix KvCache::blocks(int64_t position, int count, int kv_head, bool values) const {
+  Matrix m{};
+  m.encoding = format(values).type() == KvType::Q8_0 ? Encoding::Q8_0 : Encoding::Q4_0;
+  m.rows = count;
+  m.columns = layer_->size;
+  m.row_bytes = format(values).row_bytes();
+  m.data = address(position, kv_head, values);
   return m;
 }
 
@@ -135,28 +152,37 @@ void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, 
 // One KV head's page, for all its query heads in `rows` rows, of which the first is at `position`.
 // `parts` is [rows, heads, part size].
 void KvCache::attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head, int64_t position,
-                          int rows, const float* queries, float* parts) const {
+                          int rows, const Queries& queries, float* parts) const {
   const Attention& l = *layer_;
   const int group = l.heads / l.kv_heads;
   auto visible = [&](int row) { return int(std::min<int64_t>(position + row + 1 - page * kPage, kPage)); };
   auto head_of = [&](int query) { return size_t(query / group) * l.heads + kv_head * group + query % group; };
   const int count = rows * group, longest = visible(rows - 1);
 
-  for (int i = 0; i < count; ++i) scratch.inputs[i] = queries + head_of(i) * l.size;
-  for (int first = 0, step = keys_.type() == KvType::Float ? kPage : kTile; first < longest; first += step) {
+  for (int i = 0; i < count; ++i) scratch.inputs[i] = queries.heads[head_of(i)];
+  for (int first = 0, step = keys_.type() == KvType::Float || queries.quantized ? kPage : kTile; first < longest;
+       first += step) {
     const int some = std::min(step, longest - first);
     for (int i = 0; i < count; ++i) scratch.outputs[i] = scratch.scores + size_t(i) * kPage + first;
-    const Matrix keys = floats(kernels, page * kPage + first, some, kv_head, false, scratch.tile);
-    kernels.multiply_floats(keys, 0, some, scratch.inputs, scratch.outputs, count);
+    if (queries.quantized) {
+      const Matrix keys = blocks(page * kPage, some, kv_head, false);
+      kernels.multiply_quantized(keys, 0, some, scratch.inputs, scratch.outputs, count);
+    } else {
+      const Matrix keys = floats(kernels, page * kPage + first, some, kv_head, false, scratch.tile);
+      kernels.multiply_floats(keys, 0, some, scratch.inputs, scratch.outputs, count);
+    }
   }
   for (int i = 0; i < count; ++i) {
     float *part = parts + head_of(i) * part_size_, *tail = part + padded_;
     std::fill(part, tail, 0.0f);
     tail[1] = kernels.exponentiate(scratch.scores + size_t(i) * kPage, visible(i / group), tail);
   }
-  for (int first = 0, step = values_.type() == KvType::Float ? 2 * kTile : kTile; first < longest; first += step) {
-    const Matrix values =
-        floats(kernels, page * kPage + first, std::min(step, longest - first), kv_head, true, scratch.tile);
+  const bool in_place = values_.is_gguf() && rows <= 2;  // for more, it pays to unpack them once
+  const int step = values_.type() == KvType::Float || in_place ? 2 * kTile : kTile;
+  for (int first = 0; first < longest; first += step) {
+    const int some = std::min(step, longest - first);
+    const Matrix values = in_place ? blocks(page * kPage + first, some, kv_head, true)
+                                   : floats(kernels, page * kPage + first, some, kv_head, true, scratch.tile);
     for (int row = 0; row < rows; ++row) {
       kernels.mix_values(values, std::min(step, visible(row) - first),
                          scratch.scores + size_t(row) * group * kPage + first, kPage,
@@ -183,10 +209,21 @@ void KvCache::attend(Engine& engine, int64_t first_position, int rows, const flo
     if (padded_ > l.size) std::fill_n(scratches[thread].tile, kTile * padded_, 0.0f);
   }
 
+  const Matrix keys = blocks(0, 1, 0, false);
+  const bool quantized = keys_.is_gguf() && engine.quantizes_for(keys);
+  const size_t quantized_bytes = quantized ? kernels.quantized_bytes(l.size) : 0;
+  const void** heads = arena.take<const void*>(size_t(batch) * l.heads);
+  uint8_t* codes = arena.take<uint8_t>(quantized_bytes * batch * l.heads);
+
   for (int done = 0; done < rows; done += batch) {
     const int count = std::min(batch, rows - done);
     const int64_t start = first_position + done, pages = ceil_div(start + count, kPage),
                   sets = ceil_div(count, kRowsTogether);
+    engine.for_rows(int64_t(count) * l.heads, quantized ? 2 * l.size : 1, [&](int64_t at) {
+      const float* query = queries + (int64_t(done) * l.heads + at) * l.size;
+      if (quantized) kernels.quantize(keys, query, codes + at * quantized_bytes);
+      heads[at] = quantized ? static_cast<const void*>(codes + at * quantized_bytes) : query;
+    });
     for (int64_t first = 0; first < pages; first += wave) {
       const int64_t some = std::min(wave, pages - first);
       engine.pool.run(l.kv_heads * some * sets, [&](int64_t task, int thread) {
@@ -195,7 +232,7 @@ void KvCache::attend(Engine& engine, int64_t first_position, int rows, const flo
         const int64_t end = std::min<int64_t>(count, (set + 1) * kRowsTogether);
         if (begin >= end) return;
         attend_page(kernels, scratches[thread], page, int(task / (some * sets)), start + begin, int(end - begin),
-                    queries + (done + begin) * l.heads * l.size,
+                    {heads + begin * l.heads, quantized},
                     parts + (page - first) * page_floats + begin * l.heads * part_size_);
       });
 

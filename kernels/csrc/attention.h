@@ -37,12 +37,14 @@ class KvCache {
  private:
   static constexpr int kPage = 256;
   struct Scratch;
+  struct Queries;
   const KvFormat& format(bool values) const { return values ? values_ : keys_; }
   uint8_t* address(int64_t position, int kv_head, bool values) const;
   Matrix floats(const Kernels& kernels, int64_t position, int count, int kv_head, bool values, float* tile) const;
+  Matrix blocks(int64_t position, int count, int kv_head, bool values) const;
   void own_pages(int64_t end);
   void attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head, int64_t position,
-                   int rows, const float* queries, float* parts) const;
+                   int rows, const Queries& queries, float* parts) const;
   void attend(Engine& engine, int64_t first_position, int rows, const float* queries, float* out) const;
 
   std::shared_ptr<const Attention> layer_;

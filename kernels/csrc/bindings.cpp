@@ -77,7 +77,8 @@ struct Stack {
   std::vector<Raw> owners;
 
   void append(const std::string& encoding, size_t columns, const Raw& data, const std::optional<Raw>& scales,
-              const std::optional<Raw>& biases, const std::string& scale_type, int group) {
+              const std::optional<Raw>& biases, const std::string& scale_type, int group,
+              const std::optional<Raw>& grid) {
     const EncodingInfo& info = encoding_named(encoding);
     const size_t count = checked(data.shape(0)), rows = checked(data.shape(1));
     auto expect = [&](const std::optional<Raw>& array, size_t row_bytes) {
@@ -103,6 +104,11 @@ struct Stack {
       m.scale_type = float_type_named(scale_type);
       expect(scales, columns / group * float_bytes(m.scale_type));
       expect(biases, columns / group * float_bytes(m.scale_type));
+    }
+    if (info.grid_bytes) {
+      require(grid && grid->size() == size_t(info.grid_bytes) && grid->shape(2) == grid->size() && grid->stride(2) == 1,
+              "this encoding needs its codebook");
+      m.grid = owners.emplace_back(*grid).data();
     }
     for (int64_t i = 0; i < int64_t(count); ++i) {
       m.data = data.data() + i * data.stride(0);
@@ -338,24 +344,24 @@ void bind_layers(nb::module_& m) {
       });
 
   nb::class_<Attention>(m, "Attention")
-      .def("__init__", [](Attention* self, size_t heads, size_t kv_heads, size_t size, bool gated, bool interleaved,
-                          float eps, const Row& query_norm, const Row& key_norm, const Row& frequencies,
-                          float score_gain) {
-        const size_t normed = query_norm.size() ? size : 0;
-        Attention l{checked(heads, kMost),
-                    checked(kv_heads, kMost),
-                    checked(size, kMost),
-                    gated,
-                    interleaved,
-                    eps,
-                    copied(query_norm, normed),
-                    copied(key_norm, normed),
-                    copied(frequencies, frequencies.size()),
-                    score_gain};
-        require(heads % kv_heads == 0, "query heads must be a multiple of key heads");
-        require(2 * frequencies.size() <= size, "more dimensions are rotated than a head has");
-        new (self) Attention(std::move(l));
-      });
+      .def("__init__",
+           [](Attention* self, size_t heads, size_t kv_heads, size_t size, bool gated, bool interleaved, float eps,
+              const Row& query_norm, const Row& key_norm, const Row& frequencies, float score_gain) {
+             const size_t normed = query_norm.size() ? size : 0;
+             Attention l{checked(heads, kMost),
+                         checked(kv_heads, kMost),
+                         checked(size, kMost),
+                         gated,
+                         interleaved,
+                         eps,
+                         copied(query_norm, normed),
+                         copied(key_norm, normed),
+                         copied(frequencies, frequencies.size()),
+                         score_gain};
+             require(heads % kv_heads == 0, "query heads must be a multiple of key heads");
+             require(2 * frequencies.size() <= size, "more dimensions are rotated than a head has");
+             new (self) Attention(std::move(l));
+           });
   nb::class_<KvCache>(m, "KvCache")
       .def("__init__", [](KvCache* self, std::shared_ptr<Attention> layer, const std::string& keys,
                           const std::string& values) { new (self) KvCache(layer, keys, values); })
@@ -408,7 +414,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<>())
       .def("append", &Stack::append, nb::arg("encoding"), nb::arg("columns"), nb::arg("data").noconvert(),
            nb::arg("scales").none().noconvert() = nb::none(), nb::arg("biases").none().noconvert() = nb::none(),
-           nb::arg("scale_type") = "", nb::arg("group") = 0);
+           nb::arg("scale_type") = "", nb::arg("group") = 0, nb::arg("grid").none().noconvert() = nb::none());
 
   nb::class_<Engine>(m, "Engine")
       .def("__init__",

@@ -14,6 +14,9 @@ extern const Kernels kKernels;
 namespace avx2 {
 extern const Kernels kKernels;
 }
+namespace avx_vnni {
+extern const Kernels kKernels;
+}
 namespace avx512 {
 extern const Kernels kKernels;
 }
@@ -38,6 +41,9 @@ std::vector<const Kernels*> usable_kernels() {
 #endif
 #if defined(MTP_HAS_avx512)
   if (has_avx512) found.push_back(&avx512::kKernels);
+#endif
+#if defined(MTP_HAS_avx_vnni)
+  if (has_avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4)) found.push_back(&avx_vnni::kKernels);
 #endif
   if (has_avx2) found.push_back(&avx2::kKernels);
 #elif defined(MTP_HAS_neon) && defined(__APPLE__)

@@ -45,23 +45,27 @@ void Engine::run_rows(const Product& p, const int* rows, int count) {
 }
 
 void Engine::run(const std::vector<Product>& products) {
-  // A task is a panel of weight rows. With many inputs it is read again from the L2 cache for each
-  // few of them, and a larger panel means fewer trips through the inputs.
-  int64_t* panel_rows = arena.take<int64_t>(products.size());
+  // A task is a run of weight rows. Long ones are read faster, and short ones are shared out more evenly.
+  int64_t bytes = 0;
+  for (const Product& p : products) bytes += p.weight->rows * p.weight->row_bytes;
+  const int64_t task_bytes = std::clamp<int64_t>(bytes / (12 * pool.threads()), 32 << 10, 256 << 10);
+  int64_t* task_rows = arena.take<int64_t>(products.size());
   int64_t* ends = arena.take<int64_t>(products.size());
   int64_t tasks = 0;
   for (size_t i = 0; i < products.size(); ++i) {
     const Matrix& weight = *products[i].weight;
-    const int64_t panel_bytes = products[i].count > 16 ? 128 << 10 : 32 << 10;
-    panel_rows[i] = round_up(ceil_div(panel_bytes, weight.row_bytes), 16);
+    // Floats are read again from the L2 cache for each few inputs.
+    const int64_t wanted = products[i].count > 16 ? 128 << 10 : task_bytes;
+    const int64_t pieces = ceil_div(weight.rows * weight.row_bytes, wanted);
+    task_rows[i] = round_up(ceil_div(weight.rows, pieces), 16);
     count_bytes(weight.rows * stored_row_bytes(weight));
-    ends[i] = tasks += ceil_div(weight.rows, panel_rows[i]);
+    ends[i] = tasks += ceil_div(weight.rows, task_rows[i]);
   }
   pool.run(tasks, [&](int64_t task, int) {
     const size_t i = std::upper_bound(ends, ends + products.size(), task) - ends;
     const Product& p = products[i];
-    const int64_t begin = (task - (i ? ends[i - 1] : 0)) * panel_rows[i];
-    const int64_t end = std::min(begin + panel_rows[i], p.weight->rows);
+    const int64_t begin = (task - (i ? ends[i - 1] : 0)) * task_rows[i];
+    const int64_t end = std::min(begin + task_rows[i], p.weight->rows);
     multiplier (*p.weight)(*p.weight, begin, end, p.in, p.out, p.count);
     for (int row = 0; p.round && row < p.count; ++row) round(p.out[row] + begin, end - begin);
   });

@@ -83,9 +83,9 @@ class Engine {
   std::array<Cost, 8> costs;
   std::atomic<size_t> phase = 0;
   void count_bytes(int64_t bytes) { costs[phase].bytes += bytes; }
+  bool quantizes_for(const Matrix& weight) const { return quantize_ && !is_float(weight.encoding); }
 
  private:
-  bool quantizes_for(const Matrix& weight) const { return quantize_ && !is_float(weight.encoding); }
   auto multiplier(const Matrix& weight) const {
     return quantizes_for(weight) ? kernels.multiply_quantized : kernels.multiply_floats;
   }

@@ -25,6 +25,18 @@ enum class Encoding {
   Q5_K,
   Q6_K,
   IQ4_XS,
+  Q4_1,
+  Q5_0,
+  Q5_1,
+  IQ4_NL,
+  MXFP4,
+  Q2_K,
+  Q3_K,
+  IQ2_XXS,
+  IQ2_XS,
+  IQ2_S,
+  IQ3_XXS,
+  IQ3_S,
 };
 
 constexpr int kMaxPackedColumns = 65536;
@@ -48,6 +60,7 @@ struct Matrix {
   const uint8_t* biases;
   Encoding scale_type;
   int group;
+  const uint8_t* grid;  // the IQ2 and IQ3 types' codebook of magnitudes
 };
 
 // One token's effect on a GDN state tile: S = decay * S + key (x) delta.

@@ -37,7 +37,7 @@ KvFormat::KvFormat(std::string_view name, int size) : size_(size) {
   const int blocks = size / kKvBlock;
   if (name == "q8_0") {
     type_ = KvType::Q8_0, row_bytes_ = 34 * blocks;
-  } else if (name == "q4_0") {
+  } else if (name == "q4_0" || name == "q4_0r") {
     type_ = KvType::Q4_0, row_bytes_ = 18 * blocks;
   } else if (name == "turbo4") {
     type_ = KvType::Turbo4, row_bytes_ = 2 + 16 * blocks;
@@ -47,7 +47,7 @@ KvFormat::KvFormat(std::string_view name, int size) : size_(size) {
     float_type_ = float_type_named(name), row_bytes_ = round_up(size, kValueTile) * float_bytes(float_type_);
   }
   require(type_ == KvType::Float || size % kKvBlock == 0, "a packed cache needs a head size that 32 divides");
-  for (uint32_t i = 1; type_ >= KvType::Turbo4 && i <= uint32_t(size); ++i) {
+  for (uint32_t i = 1; (type_ >= KvType::Turbo4 || name == "q4_0r") && i <= uint32_t(size); ++i) {
     const uint32_t mixed = i * 0x9e3779b1;
     signs_.push_back(((mixed ^ mixed >> 15) * 0x85ebca6b) >> 31 ? -1 : 1);
   }

@@ -9,14 +9,15 @@ namespace mtp {
 
 class KvFormat {
  public:
-  // A float type's name, q8_0, q4_0, turbo3 or turbo4.
+  // A float type's name, q8_0, q4_0, q4_0r, turbo3 or turbo4.
   KvFormat(std::string_view name, int size);
 
   KvType type() const { return type_; }
   Encoding float_type() const { return float_type_; }
+  bool is_gguf() const { return type_ == KvType::Q8_0 || type_ == KvType::Q4_0; }
   int64_t row_bytes() const { return row_bytes_; }
 
-  // Turbo types store a rotated vector, so queries are rotated too, and mixed values rotated back.
+  // Turbo types and q4_0r store a rotated vector, so queries are rotated too, and mixed values rotated back.
   void rotate(float* x) const;
   void rotate_back(float* x) const;
   // `x` is overwritten.

@@ -9,7 +9,8 @@ from .errors import MtpError
 from .weights import FLOAT_TYPES, Floats, round_to
 
 BLOCK = 32
-CODE_BITS = {"q8_0": 8, "q4_0": 4, "turbo4": 4, "turbo3": 3}
+CODE_BITS = {"q8_0": 8, "q4_0": 4, "q4_0r": 4, "turbo4": 4, "turbo3": 3}
+ROTATED = {"q4_0r": "q4_0"}  # GGUF's blocks, of vectors that have been through `rotation`
 # The positive halves of the Lloyd-Max codebooks for a unit normal.
 LEVELS = {
     "turbo3": np.array([0.2451, 0.7560, 1.3439, 2.1519], np.float32),
@@ -70,6 +71,9 @@ def as_stored(vectors: Floats, name: str) -> Floats:
     """What reading the cache gives back. The last axis is a head's."""
     if name in FLOAT_TYPES:
         return round_to(vectors, name)
+    if name in ROTATED:
+        turn = rotation(vectors.shape[-1])
+        return as_stored(vectors @ turn, ROTATED[name]) @ turn.T
     if name not in LEVELS:
         import gguf
 

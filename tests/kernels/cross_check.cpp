@@ -33,10 +33,14 @@ std::vector<uint8_t> bytes(size_t count) {
 }
 
 Values products(Engine& engine, const EncodingInfo& info) {
-  const int rows = 37, columns = info.block_weights == 256 ? 512 : info.block_weights == 32 ? 576 : 101, inputs = 7;
+  const int rows = 37, columns = info.block_weights == 256 ? 512 : info.block_weights == 32 ? 576 : 101, inputs = 19;
   const int64_t row_bytes = columns / info.block_weights * info.block_bytes;
-  const auto data = bytes(rows * row_bytes), scales = bytes(rows * columns / 32), biases = bytes(scales.size());
-  const Matrix w{info.encoding, rows, columns, data.data(), row_bytes, scales.data(), biases.data(), Encoding::F16, 64};
+  auto data = bytes(rows * row_bytes), scales = bytes(rows * columns / 32), biases = bytes(scales.size());
+  std::vector<uint8_t> grid = bytes(info.grid_bytes);
+  for (uint8_t& magnitude : grid) magnitude &= 63;
+  for (size_t at = 0; info.encoding == Encoding::MXFP4 && at < data.size(); at += 17) data[at] = 125;
+  const Matrix w{info.encoding, rows,          columns,       data.data(), row_bytes,
+                 scales.data(), biases.data(), Encoding::F16, 64,          grid.data()};
   const Values x = noise(inputs * columns);
   Values out(inputs * rows + columns), alone(rows);
   Input input{x.data(), inputs, columns}, first{x.data(), 1, columns};
@@ -124,7 +128,7 @@ int main() {
       check("gated delta", type, false, gated_delta);
       check("attention", type, false, [&](Engine& e) { return attention(e, kEncodings[int(type)].name, 40); });
     }
-    for (std::string_view packed : {"q8_0", "q4_0", "turbo4", "turbo3"})
+    for (std::string_view packed : {"q8_0", "q4_0", "q4_0r", "turbo4", "turbo3"})
       check(packed, Encoding::F16, false, [&](Engine& e) { return attention(e, packed, 96); });
     check("draws", Encoding::F32, false, draws);
     std::printf("checked %s\n", kernels->name);

@@ -15,7 +15,7 @@ STORY = "Continue the story: It rained all week."
 IDS = list(range(5, 25))
 
 
-@pytest.mark.parametrize("kv_type", ["q8_0", "q4_0", "turbo4", "turbo3", "q8_0/turbo3"])
+@pytest.mark.parametrize("kv_type", ["q8_0", "q4_0", "q4_0r", "turbo4", "turbo3", "q8_0/turbo3"])
 def test_each_kv_type_gives_one_text_at_every_block_size(kv_type):
     model = mtp.load(backend="cpu", kv_type=kv_type)
     results = [

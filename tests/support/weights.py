@@ -6,14 +6,23 @@ import numpy as np
 from mtp_kernels.weights import AFFINE_BITS, FLOAT_TYPES, PACKED_GGUF_TYPES, Weight
 
 ENCODINGS = [*FLOAT_TYPES, *(f"affine{bits}" for bits in AFFINE_BITS), *PACKED_GGUF_TYPES]
-_FP16_FIELDS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}  # byte offsets in a block; others have one, at 0
+_FP16_FIELDS = {
+    "Q4_K": (0, 2),
+    "Q5_K": (0, 2),
+    "Q6_K": (208,),
+    "Q4_1": (0, 2),
+    "Q5_1": (0, 2),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "MXFP4": (),
+}  # byte offsets in a block; others have one, at 0
 
 
 def widths(encoding):
     """Row lengths that are whole, and not whole, numbers of the kernels' steps."""
     if encoding in FLOAT_TYPES:
         return [1, 7, 16, 100, 576]
-    return [256, 768] if encoding.endswith(("_K", "XS")) else [32, 64, 96, 128, 576, 1152, 2176]
+    return [256, 768] if encoding.endswith(("_K", "S")) else [32, 64, 96, 128, 576, 1152, 2176]
 
 
 def random_weight(rng, encoding, *shape):
@@ -30,6 +39,8 @@ def random_weight(rng, encoding, *shape):
         return Weight(encoding, columns, codes, *(array.astype(dtype) for array in floats))
     weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[encoding]]
     blocks = rng.integers(0, 256, (*rows, columns // weights, size), np.uint8)
+    if encoding == "MXFP4":  # its scale is a power of two
+        blocks[..., 0] = rng.integers(112, 122, blocks.shape[:-1])
     for at in _FP16_FIELDS.get(encoding, (0,)):
         blocks[..., at : at + 2] = (
             (rng.standard_normal((*blocks.shape[:-1], 1)) * 2e-4).astype(np.float16).view(np.uint8)

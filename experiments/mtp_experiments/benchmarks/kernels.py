@@ -18,6 +18,7 @@ from ..running.hardware import machine
 ROWS, COLUMNS = 8192, 2048
 ENCODINGS = (*FLOAT_TYPES, *(f"affine{bits}" for bits in AFFINE_BITS), *PACKED_GGUF_TYPES)
 _GROUP = 64
+_BLOCKS = {"three_rows_cost": 3, "four_rows_cost": 4, "eight_rows_cost": 8}
 
 
 def _matrices(pool: Any, encoding: str) -> list[Weight]:
@@ -47,7 +48,7 @@ def measure(
     if unknown := [name for name in wanted if name not in known]:
         raise MtpError(f"unknown encoding {unknown[0]!r}; use all, or some of {', '.join(ENCODINGS)}")
     ops, pool = native_ops(threads, simd), byte_pool()
-    x = ops.activations(np.random.default_rng(0).standard_normal((3, COLUMNS), np.float32))
+    x = ops.activations(np.random.default_rng(0).standard_normal((8, COLUMNS), np.float32))
 
     def multiply(handles: list[Any], rows: int) -> None:
         for handle in handles:
@@ -57,14 +58,16 @@ def measure(
     for index, name in enumerate(wanted):
         weights = _matrices(pool, known[name])
         handles, size = [ops.matrix(weight) for weight in weights], sum(weight.nbytes for weight in weights)
-        works = (partial(ops.read_all, pool[:size]), partial(multiply, handles, 1), partial(multiply, handles, 3))
+        works = [partial(ops.read_all, pool[:size]), *(partial(multiply, handles, n) for n in (1, *_BLOCKS.values()))]
         passes = []
         for done in range(repeats + 1):
             passes.append([seconds(work) for work in works])
             progress(index * (repeats + 1) + done + 1, len(wanted) * (repeats + 1))
-        read, one, three = np.array(passes[1:]).T
+        read, one, *several = np.array(passes[1:]).T
         share, share_ci = ratio_interval(list(np.log(read / one)))
-        cost, cost_ci = ratio_interval(list(np.log(three / one)))
+        costs: dict[str, Any] = {}
+        for key, times in zip(_BLOCKS, several, strict=True):
+            costs[key], costs[f"{key}_ci"] = ratio_interval(list(np.log(times / one)))
         bandwidths += list(size / read / 1e9)
         products.append(
             {
@@ -72,8 +75,7 @@ def measure(
                 "gb_s": float(size / np.median(one) / 1e9),
                 "bandwidth_share": share,
                 "bandwidth_share_ci": share_ci,
-                "three_rows_cost": cost,
-                "three_rows_cost_ci": cost_ci,
+                **costs,
             }
         )
     where = {"simd": ops.simd, "threads": ops.threads, "machine": machine()}
@@ -92,8 +94,8 @@ def table_rows(report: dict[str, Any]) -> list[tuple[str, ...]]:
         (
             p["encoding"],
             f"{p['gb_s']:.1f}",
-            *(with_interval(p[k], p[f"{k}_ci"]) for k in ("bandwidth_share", "three_rows_cost")),
+            *(with_interval(p[k], p[f"{k}_ci"]) for k in ("bandwidth_share", *_BLOCKS)),
         )
         for p in report["products"]
     ]
-    return [("encoding", "GB/s", "share of bandwidth", "3 rows / 1 row"), *rows]
+    return [("encoding", "GB/s", "share of bandwidth", *(f"{n} rows / 1" for n in _BLOCKS.values())), *rows]

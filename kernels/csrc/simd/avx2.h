@@ -1,8 +1,11 @@
-// The SIMD layer for AVX2 with FMA and F16C. portable.h says what each function does.
+// The SIMD layer for AVX2 with FMA and F16C, with AVX-VNNI or without.
+// portable.h says what each function does.
 #pragma once
 
 constexpr int kBytes = 32;
 constexpr int kFloatTileInputs = 3;
+constexpr int kPackedTileInputs = 2;
+constexpr int kDirectInputs = 4;
 #include "vectors.h"
 #include "x86.h"
 
@@ -28,6 +31,16 @@ MTP_INLINE Shorts pair_products(Bytes codes, Bytes x) {
 MTP_INLINE Ints widen_pairs(Shorts x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
 MTP_INLINE Bytes magnitude(Bytes codes) { return (Bytes)_mm256_abs_epi8((__m256i)codes); }
 MTP_INLINE Bytes with_sign(Bytes x, Bytes codes) { return (Bytes)_mm256_sign_epi8((__m256i)x, (__m256i)codes); }
+
+#if defined(__AVXVNNI__)
+MTP_INLINE Ints add_fours(Ints total, Bytes codes, Bytes x) {
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)total, (__m256i)codes, (__m256i)x);
+}
+#elif defined(__AVX512VNNI__)  // the same instruction in its older encoding, which lets more machines test this target
+MTP_INLINE Ints add_fours(Ints total, Bytes codes, Bytes x) {
+  return (Ints)_mm256_dpbusd_epi32((__m256i)total, (__m256i)codes, (__m256i)x);
+}
+#endif
 
 MTP_INLINE Bytes load_first(const void* p, int bytes) {
   if (bytes == 16) return (Bytes)_mm256_zextsi128_si256(load<__m128i>(p));

@@ -4,6 +4,12 @@
 
 constexpr int kBytes = 64;
 constexpr int kFloatTileInputs = 6;
+constexpr int kPackedTileInputs = 3;
+#ifdef __AVX512VNNI__
+constexpr int kDirectInputs = 8;
+#else
+constexpr int kDirectInputs = 4;
+#endif
 #include "vectors.h"
 #include "x86.h"
 
@@ -31,6 +37,17 @@ MTP_INLINE Bytes magnitude(Bytes codes) { return (Bytes)_mm512_abs_epi8((__m512i
 MTP_INLINE Bytes with_sign(Bytes x, Bytes codes) {
   return (Bytes)_mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)codes), __m512i{}, (__m512i)x);
 }
+
+#ifdef __AVX512VNNI__
+MTP_INLINE Ints add_fours(Ints total, Bytes codes, Bytes x) {
+#ifdef __clang__
+  return (Ints)_mm512_dpbusd_epi32((__m512i)total, (__m512i)codes, (__m512i)x);
+#else
+  asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes), "v"(x));  // GCC copies the total around the intrinsic
+  return total;
+#endif
+}
+#endif
 
 MTP_INLINE Bytes load_first(const void* p, int bytes) {
   return (Bytes)_mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, p);

@@ -3,6 +3,8 @@
 
 constexpr int kBytes = 16;
 constexpr int kFloatTileInputs = 5;
+constexpr int kPackedTileInputs = 3;
+constexpr int kDirectInputs = 4;
 #include "vectors.h"
 
 MTP_INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -21,11 +23,11 @@ MTP_INLINE void store_f16(void* p, Floats x) { store(p, vcvt_f16_f32((float32x4_
 
 MTP_INLINE Bytes shuffle(Bytes table, Bytes index) { return (Bytes)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index); }
 
-template <int Bits, int Count>
-MTP_INLINE Ints dot(const Bytes* codes, const Bytes* x) {
-  int32x4_t total = vdupq_n_s32(0);
-  unroll<Count>([&](auto v) MTP_LAMBDA { total = vdotq_s32(total, (int8x16_t)codes[v.value], (int8x16_t)x[v.value]); });
-  return (Ints)total;
+constexpr bool kUnsignedBytes = false;
+
+template <int Bits, int Steps>
+MTP_INLINE void add_products(Dot& dot, [[maybe_unused]] int step, Bytes codes, Bytes x) {
+  dot.total = (Ints)vdotq_s32((int32x4_t)dot.total, (int8x16_t)codes, (int8x16_t)x);
 }
 
 #include "one_piece.h"

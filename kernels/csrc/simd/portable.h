@@ -2,7 +2,9 @@
 #pragma once
 
 constexpr int kBytes = 16;
-constexpr int kFloatTileInputs = 2;  // activation rows to a tile of float products
+constexpr int kFloatTileInputs = 2;   // activation rows to a tile of float products
+constexpr int kPackedTileInputs = 1;  // and of packed ones, whose tiles have four weight rows
+constexpr int kDirectInputs = 1;      // that meet packed weights while those are in registers
 #include "vectors.h"
 
 MTP_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -50,19 +52,18 @@ MTP_INLINE Bytes shuffle(Bytes table, Bytes index) {
   return out;
 }
 
-// Per lane, the sum of its 4 products in each of Count pairs of vectors. x is in -127..127, and
-// codes are unsigned of at most Bits bits, or signed if Bits is 8.
-template <int Bits, int Count>
-MTP_INLINE Ints dot(const Bytes* codes, const Bytes* x) {
+// Whether 8-bit codes must be unsigned, and not signed.
+constexpr bool kUnsignedBytes = false;
+
+// Adds each lane's 4 products, as that step of Steps; `total` is right after the last. x is in -127..127,
+// and codes are unsigned of at most Bits bits, or as kUnsignedBytes says if Bits is 8.
+template <int Bits, int Steps>
+MTP_INLINE void add_products(Dot& dot, [[maybe_unused]] int step, Bytes codes, Bytes x) {
   typedef int16_t Signed __attribute__((vector_size(kBytes)));
   auto even = [](Bytes v) { return (Signed)((Shorts)v << 8) >> 8; };
   auto odd = [](Bytes v) { return (Signed)v >> 8; };
-  Ints total{};
-  for (int v = 0; v < Count; ++v) {
-    const Signed pairs = even(codes[v]) * even(x[v]) + odd(codes[v]) * odd(x[v]);
-    total += ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16);
-  }
-  return total;
+  const Signed pairs = even(codes) * even(x) + odd(codes) * odd(x);
+  dot.total += ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16);
 }
 
 #include "one_piece.h"

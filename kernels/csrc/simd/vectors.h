@@ -15,6 +15,12 @@ typedef uint16_t Shorts __attribute__((vector_size(kBytes)));
 typedef uint64_t Longs __attribute__((vector_size(kBytes)));
 typedef uint8_t Bytes __attribute__((vector_size(kBytes)));
 
+// A running sum of byte products in each lane. Some layers keep the latest few in 16 bits.
+struct Dot {
+  Ints total;
+  Shorts pairs;
+};
+
 template <class T>
 MTP_INLINE T load(const void* p) {
   T value;
@@ -34,14 +40,29 @@ struct Index {
   static constexpr int value = N;
 };
 
-// Calls body(Index<0>), body(Index<Step>), ... below End, so that arrays stay in registers.
+// Indices<N>::All is Pack<0, 1... N - 1>.
+template <int... I>
+struct Pack {};
+template <int N, int... I>
+struct Indices : Indices<N - 1, N - 1, I...> {};
+template <int... I>
+struct Indices<0, I...> {
+  using All = Pack<I...>;
+};
+
+template <int Step, int At, class Body, int... I>
+MTP_INLINE void call_each(Body& body, Pack<I...>) {
+  (body(Index<At + I * Step>{}), ...);
+}
+
+// Calls body(Index<At>), body(Index<At + Step>), ... below End, so that arrays stay in registers.
 template <int End, int Step = 1, int At = 0, class Body>
 MTP_INLINE void unroll(Body&& body) {
-  if constexpr (At < End) {
-    body(Index<At>{});
-    unroll<End, Step, At + Step>(body);
-  }
+  call_each<Step, At>(body, typename Indices<(End > At ? (End - At + Step - 1) / Step : 0)>::All{});
 }
+
+// The same for a loop whose index need not be a constant. It is much quicker to compile.
+#define MTP_UNROLLED _Pragma("GCC unroll 16")
 
 // The vector whose element i is element(i), computed while compiling.
 template <class Vector, class Element, class Function>

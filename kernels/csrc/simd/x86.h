@@ -21,24 +21,23 @@ MTP_INLINE Ints widen_pairs(Shorts x);
 MTP_INLINE Bytes magnitude(Bytes codes);
 MTP_INLINE Bytes with_sign(Bytes x, Bytes codes);
 
-template <int Bits, int Count>
-MTP_INLINE Ints dot(const Bytes* codes, const Bytes* x) {
-  auto code = [&](int v) MTP_LAMBDA { return Bits == 8 ? magnitude(codes[v]) : codes[v]; };
-  auto input = [&](int v) MTP_LAMBDA { return Bits == 8 ? with_sign(x[v], codes[v]) : x[v]; };
-  Ints total{};
-#ifdef __AVX512VNNI__
-  unroll<Count>([&](auto v) MTP_LAMBDA {
-    total = (Ints)_mm512_dpbusd_epi32((__m512i)total, (__m512i)code(v.value), (__m512i)input(v.value));
-  });
-#else
-  constexpr int kSafe = Bits <= 4 ? 8 : Bits == 5 ? 4 : Bits == 6 ? 2 : 1;  // sums that 16 bits hold
-  constexpr int kRun = kSafe < Count ? kSafe : Count;
-  unroll<Count, kRun>([&](auto first) MTP_LAMBDA {
-    Shorts pairs{};
-    unroll<kRun>([&](auto v)
-                     MTP_LAMBDA { pairs += pair_products(code(first.value + v.value), input(first.value + v.value)); });
-    total += widen_pairs(pairs);
-  });
-#endif
-  return total;
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool kUnsignedBytes = true;
+MTP_INLINE Ints add_fours(Ints total, Bytes codes, Bytes x);
+
+template <int Bits, int Steps>
+MTP_INLINE void add_products(Dot& dot, [[maybe_unused]] int step, Bytes codes, Bytes x) {
+  dot.total = add_fours(dot.total, codes, x);
 }
+#else
+constexpr bool kUnsignedBytes = false;
+
+template <int Bits, int Steps>
+MTP_INLINE void add_products(Dot& dot, [[maybe_unused]] int step, Bytes codes, Bytes x) {
+  constexpr int kRun = Bits <= 4 ? 8 : Bits == 5 ? 4 : Bits == 6 ? 2 : 1;  // sums that 16 bits hold
+  const Shorts pairs = Bits == 8 ? pair_products(magnitude(codes), with_sign(x, codes)) : pair_products(codes, x);
+  dot.pairs = step % kRun ? dot.pairs + pairs : pairs;
+  asm("" : "+v"(dot.pairs));  // or GCC puts off the additions, and keeps every product in memory
+  if (step % kRun == kRun - 1 || step == Steps - 1) dot.total += widen_pairs(dot.pairs);
+}
+#endif

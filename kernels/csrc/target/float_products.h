@@ -3,14 +3,15 @@
 
 template <Encoding Type, int Rows, int Inputs>
 void multiply_float_tiles(const Matrix& matrix, int64_t begin, int64_t end, const void* const* inputs,
-                          float* const* out) {
+                          float* const* out, int ahead) {
   const Matrix w = matrix;
-  const int64_t ahead = kPrefetchBytes + (Rows - 1) * w.row_bytes;
-  for (int64_t row = begin; row < end; row += Rows) {
+  const int64_t quarter = (end - begin) / Rows;  // each row of a tile is a stream
+  for (int64_t n = 0; begin + n * Rows < end; ++n) {
     int64_t rows[Rows];
     const uint8_t* weights[Rows];
     unroll<Rows>([&](auto r) MTP_LAMBDA {
-      rows[r.value] = row + r.value < end ? row + r.value : row;
+      const int64_t left_over = begin + n * Rows + r.value;
+      rows[r.value] = n < quarter ? begin + r.value * quarter + n : left_over < end ? left_over : end - 1;
       weights[r.value] = w.data + rows[r.value] * w.row_bytes;
     });
     Floats totals[Rows][Inputs] = {};
@@ -25,14 +26,14 @@ void multiply_float_tiles(const Matrix& matrix, int64_t begin, int64_t end, cons
             [&](auto i) MTP_LAMBDA { totals[r.value][i.value] = fma(weight, x[i.value], totals[r.value][i.value]); });
       });
     };
-    constexpr int kStepBytes = Rows * kLanes * kWidth<Type>;
-    const uint8_t* next = weights[0] + ahead;
+    // The columns of a cache line, unless two steps at once would not fit the registers.
+    constexpr int kLine = 64 / kWidth<Type> < kLanes || Inputs > 3 ? kLanes : 64 / kWidth<Type>;
     int column = 0;
-    for (; column + kLanes <= w.columns; column += kLanes, next += kStepBytes) {
-      unroll<kStepBytes, 64>([&](auto at) MTP_LAMBDA { prefetch(next + at.value); });
-      step(column, kLanes);
+    for (; column + kLine <= w.columns; column += kLine) {
+      unroll<Rows>([&](auto r) MTP_LAMBDA { prefetch_near(weights[r.value] + column * kWidth<Type> + ahead); });
+      unroll<kLine, kLanes>([&](auto at) MTP_LAMBDA { step(column + at.value, kLanes); });
     }
-    if (column < w.columns) step(column, w.columns - column);
+    for (; column < w.columns; column += kLanes) step(column, w.columns - column);
     unroll<Rows * Inputs>([&](auto pair) MTP_LAMBDA {
       constexpr int r = decltype(pair)::value / Inputs, i = decltype(pair)::value % Inputs;
       out[i][rows[r]] = sum(totals[r][i]);
@@ -68,7 +69,7 @@ __attribute__((noinline)) void multiply_decoded(const Matrix& w, int64_t begin, 
     for_each_batch<kFloatTileInputs>(count, [&](auto inputs, int first) {
       float* shifted[decltype(inputs)::value];
       for (int i = 0; i < inputs.value; ++i) shifted[i] = out[first + i] + row;
-      multiply_float_tiles<Encoding::F32, 4, decltype(inputs)::value>(floats, 0, rows, x + first, shifted);
+      multiply_float_tiles<Encoding::F32, 4, decltype(inputs)::value>(floats, 0, rows, x + first, shifted, 0);
     });
   }
 }
@@ -77,7 +78,8 @@ void multiply_floats(const Matrix& w, int64_t begin, int64_t end, const void* co
   if (w.encoding > Encoding::BF16) return multiply_decoded(w, begin, end, x, out, count);
   with_float_type(w.encoding, [&](auto type) {
     for_each_batch<kFloatTileInputs>(count, [&](auto inputs, int first) {
-      multiply_float_tiles<decltype(type)::value, 4, decltype(inputs)::value>(w, begin, end, x + first, out + first);
+      multiply_float_tiles<decltype(type)::value, 4, decltype(inputs)::value>(w, begin, end, x + first, out + first,
+                                                                              first ? 0 : kStreamAhead);
     });
   });
 }

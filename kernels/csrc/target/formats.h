@@ -14,10 +14,9 @@ struct Codes {
   Bytes low, high;  // a piece holds slots 0..15 of a parcel; slots 16..31
 };
 
-// The scales and offsets of up to kRowsAtOnce rows as floats, one for each Format::group weights.
+// The scales and offsets of up to kRowsAtOnce rows as floats, one for each Format::group weights, or half of that.
 struct RowScales {
-  alignas(64) float scale[kRowsAtOnce * kMaxPackedColumns / 32 + 4 * kParcels];
-  alignas(64) float second[kRowsAtOnce * kMaxPackedColumns / 32 + 4 * kParcels];  // the offsets, or Q6_K's other scales
+  float *scale, *second, *offset;  // `second` is for formats in which each half of a parcel has its own
 };
 
 MTP_INLINE Bytes shift_right(Bytes x, int bits) { return (Bytes)((Words)x >> bits); }
@@ -65,12 +64,16 @@ struct FormatDefaults {
   static constexpr bool kOffsets = false;
   static constexpr bool kScaleInBlock = false;  // an FP16 scale leads each parcel; no RowScales
   static constexpr bool kSplit = false;
-  static constexpr int kOverread = 0;  // bytes read past the end of a unit
+  static constexpr bool kSecondScales = false;  // of each parcel's second half
+  static constexpr int kOffsetsInGroup = 1;
+  static constexpr bool kGrid = false;   // `unpack` takes the matrix's codebook
+  static constexpr int kMostDirect = 1;  // input counts with a kernel of their own; each costs time to compile
+  static constexpr int kOverread = 0;    // bytes read past the end of a unit
   static constexpr int parcel(int lane) { return lane % 4 * kPieces + lane / 4; }
   static constexpr int weight(int parcel, int slot) { return 32 * parcel + slot; }  // within the unit
   static constexpr int scale_of(int parcel, int) { return parcel; }                 // with groups of 32
   static int group(const Matrix&) { return 32; }
-  static void read_scales(const Matrix&, int64_t, int, RowScales&) {}
+  static void read_scales(const Matrix&, int64_t, int, RowScales) {}
 };
 
 // The lanes' parcels where a piece holds two, or where it loads every other one.
@@ -82,7 +85,7 @@ struct Affine : FormatDefaults {
   static constexpr int kBits = Bits;  // of a code; 8 means that it is signed
   static constexpr int kParcelBytes = 4 * Bits, kUnitBytes = kParcels * kParcelBytes;
   static constexpr bool kOffsets = true;
-  static constexpr int kOverread = Bits == 3 ? 4 : 0;
+  static constexpr int kOverread = Bits == 3 ? 4 : 0, kMostDirect = Bits == 4 ? 8 : Bits == 3 ? 1 : 3;
 
   static constexpr int parcel(int lane) { return Bits == 2 ? paired_parcel(lane) : FormatDefaults::parcel(lane); }
   static constexpr int weight(int parcel, int slot) {
@@ -91,7 +94,7 @@ struct Affine : FormatDefaults {
   }
   static int group(const Matrix& w) { return w.group; }
 
-  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales& out) {
+  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales out) {
     const int per_row = w.columns >> __builtin_ctz(w.group), groups = rows * per_row;
     with_float_type(w.scale_type, [&](auto type) MTP_LAMBDA {
       constexpr Encoding kType = decltype(type)::value;
@@ -102,7 +105,7 @@ struct Affine : FormatDefaults {
         const Floats scale = widen_some<kType>(w.scales + at, groups - i);
         const Floats bias = widen_some<kType>(w.biases + at, groups - i);
         store(out.scale + i, scale);
-        store(out.second + i, Bits == 8 ? fma(scale, splat(128), bias) : bias);
+        store(out.offset + i, Bits == 8 ? fma(scale, splat(128), bias) : bias);
       }
     });
   }
@@ -145,7 +148,7 @@ struct Affine : FormatDefaults {
 
 // The rest are GGUF's. Q4_0: a scale, then 16 bytes of nibbles.
 struct Q4_0 : FormatDefaults {
-  static constexpr int kBits = 4, kParcelBytes = 18, kUnitBytes = kParcels * 18, kZero = 8;
+  static constexpr int kBits = 4, kParcelBytes = 18, kUnitBytes = kParcels * 18, kZero = 8, kMostDirect = 8;
   static constexpr bool kScaleInBlock = true;
   static constexpr int parcel(int lane) { return paired_parcel(lane); }  // a stride of whole words loads faster
   template <int First>
@@ -156,7 +159,7 @@ struct Q4_0 : FormatDefaults {
 
 // A scale, then 32 signed bytes.
 struct Q8_0 : FormatDefaults {
-  static constexpr int kBits = 8, kParcelBytes = 34, kUnitBytes = kParcels * 34;
+  static constexpr int kBits = 8, kParcelBytes = 34, kUnitBytes = kParcels * 34, kMostDirect = 8;
   static constexpr bool kScaleInBlock = true;
   template <int First>
   static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out) {
@@ -170,14 +173,15 @@ struct Q8_0 : FormatDefaults {
 // bytes of fifth bits, then 128 bytes of nibbles in which each 32 bytes hold two groups.
 template <int Bits>
 struct QK : FormatDefaults {
-  static constexpr int kBits = Bits, kBlockBytes = 16 + 32 * Bits, kUnitBytes = 2 * kBlockBytes;
+  static constexpr int kBits = Bits, kBlockBytes = 16 + 32 * Bits, kUnitBytes = 2 * kBlockBytes,
+                       kMostDirect = Bits == 4 ? 8 : 4;
   static constexpr bool kOffsets = true, kSplit = true;
   static constexpr int weight(int parcel, int slot) {
     return parcel / 2 * 64 + slot / 16 * 32 + parcel % 2 * 16 + slot % 16;
   }
   static constexpr int scale_of(int parcel, int half) { return parcel / 2 * 2 + half; }
 
-  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales& out) {
+  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales out) {
     const uint8_t* p = w.data + row * w.row_bytes;
     // A piece holds one block's first 16 bytes. Scales 0..3 and minimums 0..3 are six bits of a
     // byte; the others join a nibble of the last four bytes with those bytes' top two bits.
@@ -204,7 +208,7 @@ struct QK : FormatDefaults {
         unroll<2 * kLanes, kLanes>([&](auto at) MTP_LAMBDA {
           const Ints whole = (Ints)load_shorts(reinterpret_cast<const uint8_t*>(&small) + 2 * at.value);
           const Floats factor = load_f16(reinterpret_cast<const uint8_t*>(&factors) + 2 * at.value);
-          store((kMinimum ? out.second : out.scale) + group + at.value,
+          store((kMinimum ? out.offset : out.scale) + group + at.value,
                 __builtin_convertvector(whole, Floats) * factor);
         });
       });
@@ -230,20 +234,28 @@ struct QK : FormatDefaults {
   }
 };
 
-// Per 256 weights: 128 bytes of nibbles, 64 of upper bit pairs, a signed scale per 16, an FP16 factor.
-struct Q6_K : FormatDefaults {
-  static constexpr int kBits = 6, kBlockBytes = 210, kUnitBytes = 420, kZero = 32;
-  static constexpr bool kSplit = true;
+// The formats with a scale for each 16 weights, in which a parcel's halves are 64 weights apart.
+struct BySixteen : FormatDefaults {
+  static constexpr bool kSplit = true, kSecondScales = true;
   static constexpr int weight(int parcel, int slot) {
     return parcel / 4 * 128 + slot / 16 * 64 + parcel % 4 * 16 + slot % 16;
   }
 
-  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales& out) {
+  // From the signed bytes of a block's 16 scales, in order.
+  static MTP_INLINE void put_scales(uint64_t front, uint64_t back, float factor, int parcel, RowScales out) {
+    scale_bytes(uint32_t(front) | back << 32, factor, out.scale + parcel);
+    scale_bytes(front >> 32 | back >> 32 << 32, factor, out.second + parcel);
+  }
+};
+
+// Per 256 weights: 128 bytes of nibbles, 64 of upper bit pairs, a signed scale per 16, an FP16 factor.
+struct Q6_K : BySixteen {
+  static constexpr int kBits = 6, kBlockBytes = 210, kUnitBytes = 420, kZero = 32, kMostDirect = 4;
+
+  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales out) {
     const uint8_t* p = w.data + row * w.row_bytes;
     for (int parcel = 0; parcel < rows * w.columns / 32; parcel += 8, p += kBlockBytes) {
-      auto join = [&](int at) { return load<uint32_t>(p + at) | uint64_t(load<uint32_t>(p + at + 8)) << 32; };
-      scale_bytes(join(192), read_f16(p + 208), out.scale + parcel);
-      scale_bytes(join(196), read_f16(p + 208), out.second + parcel);
+      put_scales(load<uint64_t>(p + 192), load<uint64_t>(p + 200), read_f16(p + 208), parcel, out);
     }
   }
 
@@ -259,11 +271,19 @@ struct Q6_K : FormatDefaults {
   }
 };
 
+constexpr int kNonLinearLevels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+template <const int (&Levels)[16]>
+MTP_INLINE void look_up_codes(Bytes* codes) {
+  const Bytes levels = constant<Bytes, int8_t>([](int i) { return Levels[i % 16]; });
+  unroll<8>([&](auto v) MTP_LAMBDA { codes[v.value] = shuffle(levels, codes[v.value]); });
+}
+
 // Per 256 weights: an FP16 factor, 6-bit scales split over 2 and 4 bytes, then nibbles that index a table.
 struct IQ4_XS : FormatDefaults {
-  static constexpr int kBits = 8, kBlockBytes = 136, kUnitBytes = 272;
+  static constexpr int kBits = 8, kBlockBytes = 136, kUnitBytes = 272, kMostDirect = 3;
 
-  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales& out) {
+  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales out) {
     const uint8_t* p = w.data + row * w.row_bytes;
     for (int group = 0; group < rows * w.columns / 32; group += 8, p += kBlockBytes) {
       uint64_t low = load<uint32_t>(p + 4), high = load<uint16_t>(p + 2);
@@ -277,33 +297,10 @@ struct IQ4_XS : FormatDefaults {
 
   template <int First>
   static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out) {
-    const Bytes levels = constant<Bytes, int8_t>([](int i) {
-      constexpr int kLevels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-      return kLevels[i % 16];
-    });
     from_nibbles(out, [&](int s) MTP_LAMBDA {
       const int parcel = First + s * kPieces;
       return load<Bytes>(unit + parcel / 8 * kBlockBytes + 8 + parcel % 8 * 16);
     });
-    unroll<8>([&](auto v) MTP_LAMBDA { out[v.value] = shuffle(levels, out[v.value]); });
+    look_up_codes<kNonLinearLevels>(out);
   }
 };
-
-template <class Body>
-MTP_INLINE void with_format(Encoding encoding, Body&& body) {
-  switch (encoding) {
-    case Encoding::Affine2: return body(Affine<2>{});
-    case Encoding::Affine3: return body(Affine<3>{});
-    case Encoding::Affine4: return body(Affine<4>{});
-    case Encoding::Affine5: return body(Affine<5>{});
-    case Encoding::Affine6: return body(Affine<6>{});
-    case Encoding::Affine8: return body(Affine<8>{});
-    case Encoding::Q4_0: return body(Q4_0{});
-    case Encoding::Q8_0: return body(Q8_0{});
-    case Encoding::Q4_K: return body(QK<4>{});
-    case Encoding::Q5_K: return body(QK<5>{});
-    case Encoding::Q6_K: return body(Q6_K{});
-    case Encoding::IQ4_XS: return body(IQ4_XS{});
-    default: return;
-  }
-}

@@ -1,185 +1,6 @@
-// Packed weights times activations quantized to 8 bits, and packed rows decoded to floats.
+// Packed weights times activations quantized to 8 bits. A few inputs meet each part while it is in registers. For
+// more, a panel of rows is unpacked once, and multiplied in tiles. Both make the same sums in the same order.
 #pragma once
-
-// The activations that meet one part of a unit, laid out as its codes unpack. A row is its parts,
-// then its sum per group.
-template <class Format>
-struct Part {
-  static constexpr int kHalves = Format::kSplit ? 2 : 1;
-  Bytes codes[8];
-  Floats scale[kHalves];
-  Floats zero[Format::kZero ? kHalves : 0];  // -kZero * (the lane's sum)
-};
-
-MTP_INLINE int parts_in(int columns) { return (columns + 32 * kLanes - 1) / (32 * kLanes); }
-
-size_t quantized_bytes(int columns) { return size_t(parts_in(columns)) * sizeof(Part<Q6_K>) + 64; }
-
-// For each byte of a unit's unpacked codes, the weight that it holds.
-template <class Format>
-struct Order {
-  uint16_t weight[kUnit];
-  constexpr Order() : weight() {
-    for (int at = 0; at < kUnit; ++at) {
-      const int part = at / (8 * kBytes), vector = at / kBytes % 8, lane = at % kBytes / 4;
-      weight[at] = uint16_t(Format::weight(part * kLanes + Format::parcel(lane), 4 * vector + at % 4));
-    }
-  }
-  static constexpr int kRun = Format::weight(0, 1) == 1 ? 4 : 1;  // bytes that stay together
-};
-
-template <class Format>
-constexpr Order<Format> kOrder;
-
-// Returns the block's scale, which is NaN if any input is not finite. `total` is the codes' sum.
-MTP_INLINE float quantize_block(const float* x, uint8_t* out, float& total) {
-  typedef uint8_t Narrow __attribute__((vector_size(kLanes)));
-  Floats top{}, poison{};
-  for (int i = 0; i < 32; i += kLanes) {
-    const Floats value = load<Floats>(x + i);
-    top = larger(top, (Floats)((Ints)value & 0x7fffffff));
-    poison += value - value;
-  }
-  const float size = largest(top), inverse = size > 1e-30f ? 127 / size : 0;
-  Floats whole{};
-  for (int i = 0; i < 32; i += kLanes) {
-    const Floats shifted = load<Floats>(x + i) * inverse + kRounder;
-    store(out + i, __builtin_convertvector((Words)shifted, Narrow));
-    whole += shifted - kRounder;
-  }
-  total = sum(whole);
-  return size / 127 + sum(poison);
-}
-
-template <class Format>
-MTP_INLINE Ints dot_half(const Bytes* codes, const Bytes* x, int half) {
-  constexpr int kVectors = Format::kSplit ? 4 : 8;
-  return dot<Format::kBits, kVectors>(codes + half * kVectors, x + half * kVectors);
-}
-
-template <class Format>
-void quantize_as(const Matrix& w, const float* x, uint8_t* out) {
-  const int count = parts_in(w.columns), group_shift = __builtin_ctz(Format::group(w));
-  Part<Format>* parts = reinterpret_cast<Part<Format>*>(out);
-  float* sums = reinterpret_cast<float*>(parts + count);
-  if (Format::kOffsets) __builtin_memset(sums, 0, count * kBytes);
-  for (int part = 0; part < count; ++part) {
-    const int first = part * 32 * kLanes;
-    uint8_t codes[32 * kLanes] = {};
-    float scales[kLanes] = {};
-    for (int block = 0; block < kLanes && first + 32 * block < w.columns; ++block) {
-      float total;
-      scales[block] = quantize_block(x + first + 32 * block, codes + 32 * block, total);
-      if (Format::kOffsets) sums[(first + 32 * block) >> group_shift] += total * scales[block];
-    }
-    Part<Format>& made = parts[part];
-    for (int at = 0; at < 32 * kLanes; at += Order<Format>::kRun) {
-      __builtin_memcpy(reinterpret_cast<uint8_t*>(made.codes) + at, codes + kOrder<Format>.weight[at],
-                       Order<Format>::kRun);
-    }
-    unroll<Part<Format>::kHalves>([&](auto half) MTP_LAMBDA {
-      constexpr int kHalf = decltype(half)::value;
-      made.scale[kHalf] = look_up(scales, constant<Ints, int32_t>([](int lane) {
-                                    return Format::weight(Format::parcel(lane), 16 * kHalf) / 32;
-                                  }));
-      if constexpr (Format::kZero != 0) {
-        Bytes ones[8];
-        for (Bytes& vector : ones) vector = Bytes{} + 1;
-        const Ints zeros = dot_half<Format>(ones, made.codes, kHalf) * -Format::kZero;
-        made.zero[kHalf] = __builtin_convertvector(zeros, Floats) * made.scale[kHalf];
-      }
-    });
-  }
-}
-
-// What an Unpacker keeps in memory. Its own fields then stay in registers, which short rows need.
-template <class Format>
-struct Workspace {
-  RowScales scales;
-  uint8_t copy[kMaxPackedColumns / kUnit * Format::kUnitBytes + Format::kOverread];
-
-  __attribute__((noinline, cold)) const uint8_t* padded(const uint8_t* row, int64_t bytes, int64_t reach) {
-    __builtin_memset(copy, 0, reach);
-    __builtin_memcpy(copy, row, bytes);
-    return copy;
-  }
-};
-
-// Unpacks a matrix's rows in order, a part at a time.
-template <class Format>
-class Unpacker {
- public:
-  static constexpr int kHalves = Part<Format>::kHalves;
-  const int group_shift, groups, parts;
-
-  MTP_INLINE Unpacker(const Matrix& w, int64_t first, Workspace<Format>& space)
-      : group_shift(__builtin_ctz(Format::group(w))),
-        groups(w.columns >> group_shift),
-        parts(parts_in(w.columns)),
-        w_(w),
-        space_(space),
-        reach_((w.columns + kUnit - 1) / kUnit * Format::kUnitBytes + Format::kOverread),
-        last_safe_(uintptr_t(w.data) + w.rows * w.row_bytes - reach_),
-        next_(w.data + first * w.row_bytes) {
-    unroll<kHalves>([&](auto half) MTP_LAMBDA {
-      constexpr int kHalf = decltype(half)::value;
-      index_[kHalf] = constant<Ints, int32_t>([](int lane) { return Format::scale_of(Format::parcel(lane), kHalf); }) >>
-                      (group_shift - 5);
-    });
-  }
-
-  // Takes the scales of the next rows. Doing a few at once keeps their stores apart from their loads.
-  MTP_INLINE void start(int64_t first, int rows) {
-    if constexpr (!Format::kScaleInBlock) {
-      Format::read_scales(w_, first, rows, space_.scales);
-      store(space_.scales.scale + rows * groups, Floats{});
-      store(space_.scales.second + rows * groups, Floats{});
-    }
-  }
-
-  MTP_INLINE const float* offsets(int row) const { return space_.scales.second + row * groups; }
-
-  // Calls body(part, codes, scales by half) for the next row, which is the `row`th since start(). A
-  // last, partial unit runs on into the row after, where it meets zero activations; only at the end
-  // of the matrix does a row come from a padded copy.
-  template <class Body>
-  MTP_INLINE void row(int row, Body&& body) {
-    const uint8_t* unit = next_;
-    if (__builtin_expect(uintptr_t(unit) > last_safe_, 0)) unit = space_.padded(unit, w_.row_bytes, reach_);
-    next_ += w_.row_bytes;
-    const int64_t ahead = kPrefetchBytes + (Format::kSplit ? kRowsAtOnce * w_.row_bytes : 0);  // of start(), too
-    const RowScales& scales = space_.scales;
-    int part = 0;
-    do {
-      unroll<Format::kUnitBytes, 64>([&](auto at) MTP_LAMBDA { prefetch(unit + ahead + at.value); });
-      unroll<kParcels, kLanes>([&](auto first) MTP_LAMBDA {
-        constexpr int kFirst = decltype(first)::value;
-        if (kFirst && part == parts) return;
-        Bytes codes[8];
-        Floats scale[kHalves];
-        Format::template unpack<kFirst>(unit, codes);
-        if constexpr (Format::kScaleInBlock) {
-          scale[0] = gather_f16<Format>(unit + kFirst * Format::kParcelBytes);
-        } else {
-          const int at = row * groups + (part * 32 * kLanes >> group_shift);
-          scale[0] = look_up(scales.scale + at, index_[0]);
-          if constexpr (Format::kSplit)
-            scale[1] = look_up((Format::kOffsets ? scales.scale : scales.second) + at, index_[1]);
-        }
-        body(part++, codes, scale);
-      });
-      unit += Format::kUnitBytes;
-    } while (part < parts);
-  }
-
- private:
-  const Matrix w_;
-  Workspace<Format>& space_;
-  const int64_t reach_;  // bytes read from the start of a row
-  const uintptr_t last_safe_;
-  const uint8_t* next_;
-  Ints index_[kHalves];
-};
 
 // Lanes 0..3 become the sums of the four vectors, each added in the same order.
 MTP_INLINE Floats sums_of_four(const Floats (&x)[4]) {
@@ -190,110 +11,222 @@ MTP_INLINE Floats sums_of_four(const Floats (&x)[4]) {
   return add_pieces((Floats)low_halves(front, back) + (Floats)high_halves(front, back));
 }
 
-constexpr int kMostInputs = 16;
-
-// Each part is unpacked once, and meets every input. Fixed is their count, which keeps their totals in
-// registers, or 0 to take `count`.
-template <class Format, int Fixed>
-void multiply_packed(const Matrix& w, int64_t begin, int64_t end, const void* const* inputs, float* const* out,
-                     int count) {
-  auto for_each_input = [&](auto body) MTP_LAMBDA {
-    if constexpr (Fixed)
-      unroll<Fixed>([&](auto i) MTP_LAMBDA { body(i.value); });
-    else
-      for (int i = 0; i < count; ++i) body(i);
-  };
-  const Part<Format>* x[Fixed ? Fixed : kMostInputs];
-  for_each_input([&](int i) MTP_LAMBDA { x[i] = static_cast<const Part<Format>*>(inputs[i]); });
-  Workspace<Format> space;
-  Unpacker<Format> unpacker(w, begin, space);
-  for (int64_t first = begin; first < end; first += kRowsAtOnce) {
-    const int rows = end - first < kRowsAtOnce ? int(end - first) : kRowsAtOnce;
-    unpacker.start(first, rows);
-    Floats by_row[Fixed ? Fixed : kMostInputs][kRowsAtOnce];
-    for (int row = 0; row < kRowsAtOnce; ++row) {
-      Floats totals[Fixed ? Fixed : kMostInputs];
-      for_each_input([&](int i) MTP_LAMBDA { totals[i] = Floats{}; });
-      if (row < rows) {
-        unpacker.row(row, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
-          for_each_input([&](int i) MTP_LAMBDA {
-            const Part<Format>& input = x[i][part];
-            unroll<Part<Format>::kHalves>([&](auto half) MTP_LAMBDA {
-              Floats dots = __builtin_convertvector(dot_half<Format>(codes, input.codes, half.value), Floats);
-              if constexpr (Format::kZero != 0)
-                dots = fma(dots, input.scale[half.value], input.zero[half.value]);
-              else
-                dots *= input.scale[half.value];
-              totals[i] = fma(dots, scale[half.value], totals[i]);
-            });
-          });
-        });
-        if constexpr (Format::kOffsets) {
-          int group = 0;
-          do {
-            const Floats offsets = load<Floats>(unpacker.offsets(row) + group);
-            for_each_input([&](int i) MTP_LAMBDA {
-              const float* sums = reinterpret_cast<const float*>(x[i] + unpacker.parts);
-              totals[i] = fma(offsets, load<Floats>(sums + group), totals[i]);
-            });
-          } while ((group += kLanes) < unpacker.groups);
-        }
-      }
-      for_each_input([&](int i) MTP_LAMBDA { by_row[i][row] = totals[i]; });
-    }
-    for_each_input([&](int i) MTP_LAMBDA {
-      const Floats sums = sums_of_four(by_row[i]);
-      if (__builtin_expect(rows == kRowsAtOnce, 1))
-        __builtin_memcpy(out[i] + first, &sums, kRowsAtOnce * sizeof(float));
-      else
-        unroll<kRowsAtOnce - 1>([&](auto row) MTP_LAMBDA {
-          if (row.value < rows) out[i][first + row.value] = sums[row.value];
-        });
-    });
+MTP_INLINE void store_sums(const Floats (&totals)[kRowsAtOnce], int rows, float* out, int64_t stride = 1) {
+  const Floats sums = sums_of_four(totals);
+  if (rows >= kRowsAtOnce && stride == 1) return (void)__builtin_memcpy(out, &sums, kRowsAtOnce * sizeof(float));
+  MTP_UNROLLED for (int row = 0; row < kRowsAtOnce; ++row) {
+    if (row < rows) out[row * stride] = sums[row];
   }
 }
 
-template <class Format>
-void decode_packed_row(const Matrix& w, int64_t row, float* out) {
-  Workspace<Format> space;
-  Unpacker<Format> unpacker(w, row, space);
-  unpacker.start(row, 1);
-  unpacker.row(0, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
-    uint8_t natural[32 * kLanes];
-    float scales[2 * kLanes];  // per 16 weights
-    for (int at = 0; at < 32 * kLanes; at += Order<Format>::kRun) {
-      __builtin_memcpy(natural + kOrder<Format>.weight[at], reinterpret_cast<const uint8_t*>(codes) + at,
-                       Order<Format>::kRun);
+// One part of one weight row.
+template <class Form>
+struct Unpacked {
+  Bytes codes[8];
+  Floats scale[Form::kHalves];
+};
+
+// Adds one part's products to totals[input][row].
+template <class Form, int Rows, int Inputs>
+MTP_INLINE void add_part(const Unpacked<Form>* w, const typename Form::Part* const* x, int part,
+                         Floats (&totals)[Inputs][Rows]) {
+  MTP_UNROLLED for (int half = 0; half < Form::kHalves; ++half) {
+    Dot dots[Inputs][Rows];
+    MTP_UNROLLED for (int pair = 0; pair < Inputs * Rows; ++pair) {
+      Dot& dot = dots[pair / Rows][pair % Rows] = Dot{};
+      if constexpr (Form::kZero) dot.total = x[pair / Rows][part].zero[half];
     }
-    unroll<2 * kLanes>([&](auto i) MTP_LAMBDA {
-      constexpr int kLane = decltype(i)::value / 2, kHalf = decltype(i)::value % 2, kParcel = Format::parcel(kLane);
-      scales[Format::kSplit ? Format::weight(kParcel, 16 * kHalf) / 16 : 2 * kParcel + kHalf] =
-          scale[Format::kSplit ? kHalf : 0][kLane];
-    });
-    for (int at = 0, column = part * 32 * kLanes; at < 32 * kLanes && column < w.columns;
-         at += kLanes, column += kLanes) {
-      const float offset = Format::kOffsets ? unpacker.offsets(0)[column >> unpacker.group_shift] : 0;
-      store(out + column, fma(load_int8(natural + at) - float(Format::kZero), splat(scales[at / 16]), splat(offset)));
+    MTP_UNROLLED for (int step = 0; step < Form::kSteps; ++step) {
+      const int v = half * Form::kSteps + step;
+      MTP_UNROLLED for (int pair = 0; pair < Inputs * Rows; ++pair) {
+        const int r = pair / Inputs, i = pair % Inputs;
+        add_products<Form::kBits, Form::kSteps>(dots[i][r], step, w[r].codes[v], x[i][part].codes[v]);
+      }
     }
-  });
+    MTP_UNROLLED for (int pair = 0; pair < Inputs * Rows; ++pair) {
+      const int i = pair / Rows, r = pair % Rows;
+      const Floats scaled = __builtin_convertvector(dots[i][r].total, Floats) * x[i][part].scale[half];
+      totals[i][r] = fma(scaled, w[r].scale[half], totals[i][r]);
+    }
+  }
 }
 
-void quantize(const Matrix& w, const float* x, uint8_t* out) {
-  with_format(w.encoding, [&](auto format) { quantize_as<decltype(format)>(w, x, out); });
+// Adds the offsets' share: `count` for each row, which are `stride` apart.
+template <class Form, int Rows, int Inputs>
+MTP_INLINE void add_offsets(const float* offsets, int count, int stride, const typename Form::Part* const* x, int parts,
+                            Floats (&totals)[Inputs][Rows]) {
+  for (int at = 0; Form::kOffsets && at < count; at += kLanes) {
+    MTP_UNROLLED for (int pair = 0; pair < Inputs * Rows; ++pair) {
+      const int i = pair / Rows, r = pair % Rows;
+      const Floats sums = load<Floats>(reinterpret_cast<const float*>(x[i] + parts) + at);
+      totals[i][r] = fma(load<Floats>(offsets + r * stride + at), sums, totals[i][r]);
+    }
+  }
+}
+
+constexpr int kFewInputs = 8;
+
+// For Together inputs, whose totals then stay in registers; or if that is 0, for `count` of them in turn.
+template <class Format, int Together>
+__attribute__((noinline)) void multiply_directly(const Matrix& w, int64_t begin, int64_t end, const void* const* inputs,
+                                                 float* const* out, int count) {
+  using Form = FormOf<Format>;
+  constexpr int kEach = Together ? Together : 1, kMostTurns = Together ? 1 : kFewInputs;
+  const int turns = Together ? 1 : count;
+  const Part<Format>* x[kEach * kMostTurns];
+  MTP_UNROLLED for (int i = 0; i < kEach * kMostTurns; ++i) x[i] =
+      static_cast<const Part<Format>*>(inputs[i % (kEach * turns)]);
+  Workspace<Format> space;
+  Unpacker<Format> unpacker(w, space);
+  // The streams take turns of one row, or of four short ones. A stream's last turn asks for its first in the next
+  // range.
+  const bool is_short = w.row_bytes < kStreamAhead / 2;
+  const int64_t quarter = (end - begin) / (kStreams * kRowsAtOnce) * kRowsAtOnce, turn = is_short ? kRowsAtOnce : 1;
+  const int64_t near = Format::kScaleInBlock ? kStreamAhead : turn * w.row_bytes + kStreamAhead / 2;
+  for (int64_t n = 0; begin + n * kRowsAtOnce < end; ++n) {
+    int64_t first = begin + n * kRowsAtOnce, stride = 1, ahead = near;
+    if (n < quarter) {
+      first = is_short ? begin + n % kStreams * quarter + n / kStreams * turn : begin + n;
+      stride = is_short ? 1 : quarter;
+      if (n + turn >= quarter) ahead = (end - begin - quarter + turn) * w.row_bytes;
+    }
+    const int rows = end - first < kRowsAtOnce ? int(end - first) : kRowsAtOnce;
+    unpacker.start(first, rows, stride);
+    Floats by_row[kEach * kMostTurns][kRowsAtOnce];
+    for (int row = 0; row < kRowsAtOnce; ++row) {
+      Floats totals[kMostTurns][kEach][1] = {};
+      if (row < rows) {
+        unpacker.row(row, ahead, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
+          Unpacked<Form> held;
+          unroll<8>([&](auto v) MTP_LAMBDA { held.codes[v.value] = codes[v.value]; });
+          unroll<Form::kHalves>([&](auto half) MTP_LAMBDA { held.scale[half.value] = scale[half.value]; });
+          for (int t = 0; t < turns; ++t) add_part<Form>(&held, x + t, part, totals[t]);
+        });
+        for (int t = 0; t < turns; ++t)
+          add_offsets<Form>(unpacker.offsets(row), unpacker.offset_count, 0, x + t, unpacker.parts, totals[t]);
+      }
+      MTP_UNROLLED for (int i = 0; i < kEach * kMostTurns; ++i) by_row[i][row] = totals[i / kEach][i % kEach][0];
+    }
+    for (int i = 0; i < kEach * turns; ++i) store_sums(by_row[i], rows, out[i] + first, stride);
+  }
+}
+
+constexpr int kPanelBytes = 160 << 10;  // it is on the stack, of which a thread on macOS has 512 KB
+constexpr int kPanelRows = 32;          // at most
+constexpr int kInputBytes = 24 << 10;   // of inputs that stay in the L1 cache while a panel passes
+
+// Unpacked weights, four rows at a time: those rows' first parts, their second ones..., then each row's offsets.
+template <class Form>
+struct Panel {
+  uint8_t* data;
+  int parts, offset_count;
+
+  int offset_stride() const { return Form::kOffsets ? (offset_count + kLanes - 1) / kLanes * kLanes : 0; }
+  int row_bytes() const { return parts * int(sizeof(Unpacked<Form>)) + offset_stride() * int(sizeof(float)); }
+  Unpacked<Form>* codes(int first) const { return reinterpret_cast<Unpacked<Form>*>(data + first * row_bytes()); }
+  float* offsets(int first) const { return reinterpret_cast<float*>(codes(first) + parts * kRowsAtOnce); }
+};
+
+template <class Format>
+void unpack_panel(const Matrix& w, int64_t begin, int rows, const Panel<FormOf<Format>>& panel) {
+  Workspace<Format> space;
+  Unpacker<Format> unpacker(w, space);
+  const int stride = panel.offset_stride();
+  for (int first = 0; first < rows; first += kRowsAtOnce) {
+    const int some = rows - first < kRowsAtOnce ? rows - first : kRowsAtOnce;
+    Unpacked<FormOf<Format>>* held = panel.codes(first);
+    float* offsets = panel.offsets(first);
+    if (some < kRowsAtOnce) __builtin_memset(held, 0, kRowsAtOnce * panel.row_bytes());
+    unpacker.start(begin + first, some);
+    for (int row = 0; row < some; ++row) {
+      unpacker.row(
+          row, kPrefetchBytes + (Format::kScaleInBlock ? 0 : kRowsAtOnce * w.row_bytes),
+          [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
+            auto& to = held[part * kRowsAtOnce + row];
+            unroll<8>([&](auto v) MTP_LAMBDA { to.codes[v.value] = codes[v.value]; });
+            unroll<FormOf<Format>::kHalves>([&](auto half) MTP_LAMBDA { to.scale[half.value] = scale[half.value]; });
+          });
+      for (int at = 0; at < stride; at += kLanes)
+        store(offsets + row * stride + at, load<Floats>(unpacker.offsets(row) + at));
+    }
+  }
+}
+
+// Asks for the next panel's bytes a little at a time, so that they arrive while this one is multiplied.
+struct Lookahead {
+  const uint8_t* next;
+  int step;  // bytes
+
+  MTP_INLINE void advance() {
+    for (int at = 0; at < step; at += 64) prefetch(next + at);
+    next += step;
+  }
+};
+
+template <class Form, int Inputs>
+MTP_INLINE void multiply_tile(const Panel<Form>& panel, int first, int rows, const void* const* inputs,
+                              float* const* out, int64_t place, Lookahead& lookahead) {
+  const typename Form::Part* x[Inputs];
+  unroll<Inputs>([&](auto i) MTP_LAMBDA { x[i.value] = static_cast<const typename Form::Part*>(inputs[i.value]); });
+  Floats totals[Inputs][kRowsAtOnce];
+  unroll<Inputs * kRowsAtOnce>([&](auto n)
+                                   MTP_LAMBDA { totals[n.value / kRowsAtOnce][n.value % kRowsAtOnce] = Floats{}; });
+  const Unpacked<Form>* w = panel.codes(first);
+  int part = 0;
+  do {
+    lookahead.advance();
+    add_part<Form>(w + part * kRowsAtOnce, x, part, totals);
+  } while (++part < panel.parts);
+  add_offsets<Form>(panel.offsets(first), panel.offset_count, panel.offset_stride(), x, panel.parts, totals);
+  unroll<Inputs>([&](auto i) MTP_LAMBDA { store_sums(totals[i.value], rows, out[i.value] + place); });
+}
+
+// Returns false, having done nothing, if four rows do not fit a panel.
+template <class Form>
+bool multiply_in_panels(const Matrix& w, int64_t begin, int64_t end, const void* const* x, float* const* out, int count,
+                        int offset_count, void (*unpack)(const Matrix&, int64_t, int, const Panel<Form>&)) {
+  alignas(64) uint8_t storage[kPanelBytes];
+  const Panel<Form> panel{storage, parts_in(w.columns), offset_count};
+  const int fit = kPanelBytes / panel.row_bytes() / kRowsAtOnce * kRowsAtOnce;
+  if (!fit) return false;
+  const int tiles_fit = kInputBytes / (kPackedTileInputs * panel.parts * int(sizeof(typename Form::Part)));
+  const int block = count <= 16 ? count : kPackedTileInputs * (tiles_fit ? tiles_fit : 1);
+  const int most = count <= block ? kRowsAtOnce : fit < kPanelRows ? fit : kPanelRows;
+  const int steps = (count + kPackedTileInputs - 1) / kPackedTileInputs * panel.parts;
+  // Unpacking takes about as long as four inputs do, and asks for its share of the bytes itself.
+  const int step = int(kRowsAtOnce * w.row_bytes * count / (count + 4) / steps) + 1;
+  for (int64_t start = begin; start < end; start += most) {
+    const int rows = end - start < most ? int(end - start) : most;
+    unpack(w, start, rows, panel);
+    Lookahead lookahead{w.data + (start + rows) * w.row_bytes + kPrefetchBytes, step};
+    for (int input = 0; input < count; input += block) {
+      for (int first = 0; first < rows; first += kRowsAtOnce) {
+        for_each_batch<kPackedTileInputs>(
+            count - input < block ? count - input : block, [&](auto inputs, int at) MTP_LAMBDA {
+              multiply_tile<Form, decltype(inputs)::value>(panel, first, rows - first, x + input + at, out + input + at,
+                                                           start + first, lookahead);
+            });
+      }
+    }
+  }
+  return true;
 }
 
 void multiply_quantized(const Matrix& w, int64_t begin, int64_t end, const void* const* x, float* const* out,
                         int count) {
   with_format(w.encoding, [&](auto format) {
     using Format = decltype(format);
-    if (count == 1) return multiply_packed<Format, 1>(w, begin, end, x, out, 1);
-    if (count == 3) return multiply_packed<Format, 3>(w, begin, end, x, out, 3);     // the default block
-    const int fit = (24 << 10) / (parts_in(w.columns) * int(sizeof(Part<Format>)));  // in the L1 cache
-    const int most = fit < 6 ? 6 : fit > kMostInputs ? kMostInputs : fit;
-    for (int first = 0, batches = (count + most - 1) / most; batches > 0; --batches) {
-      const int size = (count - first + batches - 1) / batches;
-      multiply_packed<Format, 0>(w, begin, end, x + first, out + first, size);
-      first += size;
+    constexpr int kMostDirect = Format::kMostDirect < kDirectInputs ? Format::kMostDirect : kDirectInputs;
+    if (count <= kMostDirect) {
+      return unroll<kMostDirect + 1, 1, 1>([&](auto inputs) MTP_LAMBDA {
+        if (count == inputs.value) multiply_directly<Format, decltype(inputs)::value>(w, begin, end, x, out, count);
+      });
     }
+    if constexpr (kMostDirect > 1 && kMostDirect < kFewInputs) {
+      if (count <= kFewInputs) return multiply_directly<Format, 0>(w, begin, end, x, out, count);
+    }
+    const int offset_count = w.columns / Format::group(w) * Format::kOffsetsInGroup;
+    if (multiply_in_panels<FormOf<Format>>(w, begin, end, x, out, count, offset_count, unpack_panel<Format>)) return;
+    for (int i = 0; i < count; ++i) multiply_directly<Format, 1>(w, begin, end, x + i, out + i, 1);
   });
 }

@@ -101,9 +101,13 @@ int argmax(const float* x, int n) {
 
 uint64_t read_all(const uint8_t* data, size_t bytes) {
   Longs total{};
-  for (size_t at = 0; at + 64 <= bytes; at += 64) {
-    prefetch(data + at + kPrefetchBytes);
-    unroll<64, kBytes>([&](auto i) MTP_LAMBDA { total ^= load<Longs>(data + at + i.value); });
+  constexpr int kPlaces = 2 * kStreams, kTurn = 256;  // the fastest way that was found
+  const size_t share = bytes / (kPlaces * kTurn) * kTurn;
+  for (size_t at = 0; at < share; at += kTurn) {
+    for (const uint8_t* p = data + at; p < data + kPlaces * share; p += share) {
+      unroll<kTurn, 64>([&](auto i) MTP_LAMBDA { prefetch_near(p + i.value + kStreamAhead); });
+      unroll<kTurn, kBytes>([&](auto i) MTP_LAMBDA { total ^= load<Longs>(p + i.value); });
+    }
   }
   uint64_t folded = 0;
   for (int i = 0; i < kBytes / 8; ++i) folded ^= total[i];

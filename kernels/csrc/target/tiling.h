@@ -5,6 +5,12 @@ constexpr int kPrefetchBytes = 4096;  // hardware prefetchers stop at each page'
 
 MTP_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
+// A core reads memory about a third faster from several places at once, straight into its L1 cache, than from one. So a
+// product goes through four quarters of its rows side by side, and asks for each a short way ahead.
+constexpr int kStreams = 4, kStreamAhead = 1152;
+
+MTP_INLINE void prefetch_near(const void* p) { __builtin_prefetch(p, 0, 3); }
+
 // Splits `count` inputs into even batches of at most Most, and calls body(Index<size>, first).
 template <int Most, class Body>
 MTP_INLINE void for_each_batch(int count, Body&& body) {

@@ -4,6 +4,7 @@ Activations are float32 arrays whose values have been rounded to the back end's 
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,17 @@ def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     if not stacked[0].flags.c_contiguous:
         stacked = np.ascontiguousarray(stacked)
     return stacked.view(np.uint8)
+
+
+@cache
+def _codebook(encoding: str) -> NDArray[np.uint8] | None:
+    """The magnitudes that an IQ2 or IQ3 type's codes stand for, from the format's own library."""
+    if not encoding.startswith(("IQ2", "IQ3")):
+        return None
+    import gguf
+
+    (kind := getattr(gguf.quants, encoding)).init_grid()
+    return np.asarray(kind.grid, np.uint8).reshape(1, 1, -1)
 
 
 def _main_directions(sample: Floats, count: int) -> Floats:
@@ -64,7 +76,7 @@ class NativeOps(Ops):
                 affine = (_as_bytes(part.scales), _as_bytes(part.biases), part.scales.dtype.name, part.group)
                 stack.append(part.encoding, part.columns, _as_bytes(part.data), *affine)
             elif part.is_float or part.encoding in PACKED_GGUF_TYPES:
-                stack.append(part.encoding, part.columns, _as_bytes(part.data))
+                stack.append(part.encoding, part.columns, _as_bytes(part.data), grid=_codebook(part.encoding))
             else:
                 for packed in matrices(part):
                     stack.append(self.dtype, part.columns, _as_bytes(packed.expand(self.dtype)))

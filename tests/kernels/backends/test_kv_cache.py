@@ -44,6 +44,30 @@ def test_attention_reads_what_the_type_keeps(ops, stored, size):
         assert relative_error(found, wanted) < 3e-3
 
 
+@pytest.mark.parametrize("simd", simd_targets())
+@pytest.mark.parametrize("name", ["q8_0", "q4_0", "q4_0r"])
+@pytest.mark.parametrize("size", [32, 256])
+def test_integer_scores_are_near_the_float_ones_and_batch_invariant(simd, name, size):
+    rng = np.random.default_rng(0)
+    k, v, q = (rng.standard_normal((300, heads * size), np.float32) for heads in (2, 2, 6))
+
+    def outputs(quantize, *ends):
+        ops = NativeOps("float32", 2, quantize, simd)
+        cache, rows = new_cache(ops, KvTypes(name, name), size), map(slice, (0, *ends), ends)
+        return np.concatenate([ops.attention(cache, q=q[some], k=k[some], v=v[some]) for some in rows])
+
+    whole = outputs(True, 300)
+    assert 1e-4 < relative_error(whole, outputs(False, 300)) < 0.01
+    assert np.array_equal(whole, outputs(True, 1, 2, 4, 7, 254, 255, 257, 258, 299, 300))
+
+
+def test_rotation_helps_q4_0_with_outliers():
+    vectors = np.random.default_rng(0).standard_normal((200, 64), np.float32)
+    vectors[:, 7] += 10
+    plain, rotated = (relative_error(as_stored(vectors, name), vectors) for name in ("q4_0", "q4_0r"))
+    assert rotated < 0.6 * plain
+
+
 @pytest.mark.parametrize("stored", [None, PAIRS[-2]], ids=str)
 def test_a_copy_and_its_original_go_their_own_ways(ops, stored):
     def filled(*seeds):

@@ -42,11 +42,21 @@ def test_products_equal_float64_products_of_the_decoded_weights(simd, encoding, 
 def test_a_row_has_the_same_bits_whatever_its_neighbours_and_the_threads(simd, encoding, quantize):
     rng = np.random.default_rng(1)
     weight = random_weight(rng, encoding, 301, widths(encoding)[-1])
-    x = rng.standard_normal((19, weight.columns), np.float32)
+    x = rng.standard_normal((41, weight.columns), np.float32)
     alone, together = (NativeOps("float32", threads, quantize, simd) for threads in (1, 3))
     expected = np.concatenate([alone.logits(row[None], alone.matrix(weight)) for row in x])
-    for rows in (2, 3, 4, 5, 6, 7, 19):
+    for rows in (2, 3, 4, 5, 6, 7, 8, 9, 16, 41):
         assert np.array_equal(together.logits(x[-rows:], together.matrix(weight)), expected[-rows:])
+
+
+@every_target
+@pytest.mark.parametrize(("encoding", "columns"), [("Q4_K", 16384), ("Q2_K", 65536), ("Q5_1", 256), ("affine4", 512)])
+def test_rows_too_long_for_a_panel_and_short_ones(simd, encoding, columns):
+    rng, ops = np.random.default_rng(1), NativeOps("float32", 1, True, simd)
+    weight = random_weight(rng, encoding, 37, columns)
+    x, handle = rng.standard_normal((18, columns), np.float32), ops.matrix(weight)
+    assert relative_error(together := ops.logits(x, handle), np.float64(eight_bit(x)) @ weight.decode().T) < 5e-6
+    assert np.array_equal(together[-1:], ops.logits(x[-1:], handle))
 
 
 def at_end_of_memory(array):
@@ -71,8 +81,8 @@ def test_nothing_is_read_past_the_end_of_a_tensor(simd, encoding):
             if (a := getattr(weight, name)) is not None
         }
         guarded, plain = ops.matrix(replace(weight, **fields)), ops.matrix(weight)
-        x = rng.standard_normal((2, columns), np.float32)
-        assert np.array_equal(ops.logits(at_end_of_memory(x), guarded), ops.logits(x, plain))
+        for x in np.split(rng.standard_normal((10, columns), np.float32), [1]):
+            assert np.array_equal(ops.logits(at_end_of_memory(x), guarded), ops.logits(x, plain))
         assert np.array_equal(ops.embed(guarded, ops.tokens([2])), ops.embed(plain, ops.tokens([2])))
 
 

@@ -4,7 +4,7 @@ import copy
 
 import mlx.core as mx
 
-from ...kv_types import BLOCK, CODE_BITS, LEVELS, rotation
+from ...kv_types import BLOCK, CODE_BITS, LEVELS, ROTATED, rotation
 from ...ops import Array
 
 _STEP = 256
@@ -17,12 +17,14 @@ def _bit_stream(codes: Array, bits: int) -> Array:
 
 
 class FloatCodec:
+    _rotation: Array | None = None
+
     def __init__(self, name: str) -> None:
         self._type = getattr(mx, name)
 
     def rotate(self, x: Array, back: bool = False) -> Array:
         """Turns vectors into the space that `decode` gives vectors in."""
-        return x
+        return x if self._rotation is None else x @ (self._rotation.T if back else self._rotation)
 
     def encode(self, x: Array) -> list[Array]:
         return [x.astype(self._type)]
@@ -32,14 +34,15 @@ class FloatCodec:
 
 
 class _BlockCodec(FloatCodec):
-    """GGUF's q8_0 or q4_0."""
+    """GGUF's q8_0 or q4_0, rotated or not."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, size: int) -> None:
+        self._rotation = mx.array(rotation(size)) if name in ROTATED else None
         self._bits = CODE_BITS[name]
         self._zero = 2 ** (self._bits - 1)
 
     def encode(self, x: Array) -> list[Array]:
-        blocks = x.astype(mx.float32).reshape(*x.shape[:-1], -1, BLOCK)
+        blocks = self.rotate(x).astype(mx.float32).reshape(*x.shape[:-1], -1, BLOCK)
         extreme = mx.take_along_axis(blocks, blocks.abs().argmax(-1, keepdims=True), -1)
         scales = extreme.abs() / 127 if self._bits == 8 else extreme / -8
         units = blocks * mx.where(scales == 0, 0, 1 / scales)
@@ -60,9 +63,6 @@ class _TurboCodec(FloatCodec):
         self._codebook = mx.array([*levels.tolist(), *(-levels).tolist()])
         self._rotation = mx.array(rotation(size))
 
-    def rotate(self, x: Array, back: bool = False) -> Array:
-        return x @ (self._rotation.T if back else self._rotation)
-
     def encode(self, x: Array) -> list[Array]:
         x = self.rotate(x)
         energy = x.square().mean(-1, keepdims=True)
@@ -78,7 +78,13 @@ class _TurboCodec(FloatCodec):
 
 
 def codec(name: str, size: int) -> FloatCodec:
-    return _TurboCodec(name, size) if name in LEVELS else _BlockCodec(name) if name in CODE_BITS else FloatCodec(name)
+    return (
+        _TurboCodec(name, size)
+        if name in LEVELS
+        else _BlockCodec(name, size)
+        if name in CODE_BITS
+        else FloatCodec(name)
+    )
 
 
 class Store:

@@ -1,0 +1,282 @@
+// The two sides of a packed product: weights unpacked to codes, and activations quantized to 8 bits in their order.
+#pragma once
+
+template <class Body>
+MTP_INLINE void with_format(Encoding encoding, Body&& body) {
+  switch (encoding) {
+    case Encoding::Affine2: return body(Affine<2>{});
+    case Encoding::Affine3: return body(Affine<3>{});
+    case Encoding::Affine4: return body(Affine<4>{});
+    case Encoding::Affine5: return body(Affine<5>{});
+    case Encoding::Affine6: return body(Affine<6>{});
+    case Encoding::Affine8: return body(Affine<8>{});
+    case Encoding::Q4_0: return body(Q4_0{});
+    case Encoding::Q8_0: return body(Q8_0{});
+    case Encoding::Q4_K: return body(QK<4>{});
+    case Encoding::Q5_K: return body(QK<5>{});
+    case Encoding::Q6_K: return body(Q6_K{});
+    case Encoding::IQ4_XS: return body(IQ4_XS{});
+    case Encoding::Q4_1: return body(Q_1<4>{});
+    case Encoding::Q5_0: return body(Q5_0{});
+    case Encoding::Q5_1: return body(Q_1<5>{});
+    case Encoding::IQ4_NL: return body(IQ4_NL{});
+    case Encoding::MXFP4: return body(MXFP4{});
+    case Encoding::Q2_K: return body(Q2_K{});
+    case Encoding::Q3_K: return body(Q3_K{});
+    case Encoding::IQ2_XXS: return body(IQ2_XXS{});
+    case Encoding::IQ2_XS: return body(IQ2_XS{});
+    case Encoding::IQ2_S: return body(IQ2_S{});
+    case Encoding::IQ3_XXS: return body(IQ3_XXS{});
+    case Encoding::IQ3_S: return body(IQ3_S{});
+    default: return;
+  }
+}
+
+// What a product needs to know of a format once it is unpacked. Formats that agree on it share their tiles' code.
+template <int Bits, bool Split, bool Zero, bool Offsets>
+struct Form {
+  static constexpr int kBits = Bits, kHalves = Split ? 2 : 1, kSteps = 8 / kHalves;
+  static constexpr bool kZero = Zero, kOffsets = Offsets;
+
+  // The activations that meet one part of a unit. A row is its parts, then its sum for each offset.
+  struct Part {
+    Bytes codes[8];
+    Floats scale[kHalves];
+    Ints zero[Zero ? kHalves : 0];  // the lane's sum, times minus the code that stands for zero
+  };
+};
+
+template <class Format>
+constexpr int kZeroCode = Format::kZero + (Format::kBits == 8 && kUnsignedBytes ? 128 : 0);
+
+template <class Format>
+using FormOf = Form<kUnsignedBytes || kBytes == 16 ? 8
+                    : Format::kBits < 4            ? 4
+                                                   : Format::kBits,
+                    Format::kSplit, kZeroCode<Format> != 0, Format::kOffsets>;
+
+template <class Format>
+using Part = typename FormOf<Format>::Part;
+
+MTP_INLINE int parts_in(int columns) { return (columns + 32 * kLanes - 1) / (32 * kLanes); }
+
+size_t quantized_bytes(int columns) { return size_t(parts_in(columns)) * sizeof(Part<Q6_K>) + 64; }
+
+// For each byte of a unit's unpacked codes, the weight that it holds.
+template <class Format>
+struct Order {
+  uint16_t weight[kUnit];
+  constexpr Order() : weight() {
+    for (int at = 0; at < kUnit; ++at) {
+      const int part = at / (8 * kBytes), vector = at / kBytes % 8, lane = at % kBytes / 4;
+      weight[at] = uint16_t(Format::weight(part * kLanes + Format::parcel(lane), 4 * vector + at % 4));
+    }
+  }
+  static constexpr int kRun = Format::weight(0, 1) == 1 ? 4 : 1;  // bytes that stay together
+};
+
+template <class Format>
+constexpr Order<Format> kOrder;
+
+// Returns the block's scale, which is NaN if any input is not finite. `total` is the codes' sum.
+MTP_INLINE float quantize_block(const float* x, uint8_t* out, float& total) {
+  typedef uint8_t Narrow __attribute__((vector_size(kLanes)));
+  Floats top{}, poison{};
+  for (int i = 0; i < 32; i += kLanes) {
+    const Floats value = load<Floats>(x + i);
+    top = larger(top, (Floats)((Ints)value & 0x7fffffff));
+    poison += value - value;
+  }
+  const float size = largest(top), inverse = size > 1e-30f ? 127 / size : 0;
+  Floats whole{};
+  for (int i = 0; i < 32; i += kLanes) {
+    const Floats shifted = load<Floats>(x + i) * inverse + kRounder;
+    store(out + i, __builtin_convertvector((Words)shifted, Narrow));
+    whole += shifted - kRounder;
+  }
+  total = sum(whole);
+  return size / 127 + sum(poison);
+}
+
+template <class Format>
+void quantize_as(const Matrix& w, const float* x, uint8_t* out) {
+  const int count = parts_in(w.columns), group_shift = __builtin_ctz(Format::group(w));
+  Part<Format>* parts = reinterpret_cast<Part<Format>*>(out);
+  float* sums = reinterpret_cast<float*>(parts + count);
+  if (Format::kOffsets) __builtin_memset(sums, 0, count * kBytes * Format::kOffsetsInGroup);
+  for (int part = 0; part < count; ++part) {
+    const int first = part * 32 * kLanes;
+    uint8_t codes[32 * kLanes] = {};
+    float scales[kLanes] = {};
+    for (int block = 0; block < kLanes && first + 32 * block < w.columns; ++block) {
+      float total;
+      scales[block] = quantize_block(x + first + 32 * block, codes + 32 * block, total);
+      float* sum = sums + ((first + 32 * block) >> group_shift) * Format::kOffsetsInGroup;
+      if constexpr (Format::kOffsetsInGroup == 2) {
+        int front = 0;
+        for (int i = 0; i < 16; ++i) front += int8_t(codes[32 * block + i]);
+        sum[0] = front * scales[block], sum[1] = (total - front) * scales[block];
+      } else if constexpr (Format::kOffsets) {
+        *sum += total * scales[block];
+      }
+    }
+    Part<Format>& made = parts[part];
+    for (int at = 0; at < 32 * kLanes; at += Order<Format>::kRun) {
+      __builtin_memcpy(reinterpret_cast<uint8_t*>(made.codes) + at, codes + kOrder<Format>.weight[at],
+                       Order<Format>::kRun);
+    }
+    unroll<FormOf<Format>::kHalves>([&](auto half) MTP_LAMBDA {
+      constexpr int kHalf = decltype(half)::value;
+      made.scale[kHalf] = look_up(scales, constant<Ints, int32_t>([](int lane) {
+                                    return Format::weight(Format::parcel(lane), 16 * kHalf) / 32;
+                                  }));
+      if constexpr (FormOf<Format>::kZero) {
+        constexpr int kSteps = FormOf<Format>::kSteps;
+        Dot dot{};
+        MTP_UNROLLED for (int v = 0; v < kSteps; ++v)
+            add_products<1, kSteps>(dot, v, Bytes{} + 1, made.codes[kHalf * kSteps + v]);
+        made.zero[kHalf] = dot.total * -kZeroCode<Format>;
+      }
+    });
+  }
+}
+
+// What an Unpacker keeps in memory. Its own fields then stay in registers, which short rows need.
+template <class Format>
+struct Workspace {
+  static constexpr int kScales = kRowsAtOnce * kMaxPackedColumns / 32 + 4 * kParcels;
+  alignas(64) float scale[Format::kScaleInBlock ? 1 : kScales];
+  alignas(64) float second[Format::kSecondScales ? kScales : 1];
+  alignas(64) float offset[Format::kOffsets ? kScales * Format::kOffsetsInGroup : 1];
+  uint8_t copy[kMaxPackedColumns / kUnit * Format::kUnitBytes + Format::kOverread];
+
+  __attribute__((noinline, cold)) const uint8_t* padded(const uint8_t* row, int64_t bytes, int64_t reach) {
+    __builtin_memset(copy, 0, reach);
+    __builtin_memcpy(copy, row, bytes);
+    return copy;
+  }
+};
+
+// Unpacks a matrix's rows, a part at a time.
+template <class Format>
+class Unpacker {
+ public:
+  static constexpr int kHalves = FormOf<Format>::kHalves;
+  const int group_shift, groups, offset_count, parts;
+
+  MTP_INLINE Unpacker(const Matrix& w, Workspace<Format>& space)
+      : group_shift(__builtin_ctz(Format::group(w))),
+        groups(w.columns >> group_shift),
+        offset_count(groups * Format::kOffsetsInGroup),
+        parts(parts_in(w.columns)),
+        w_(w),
+        space_(space),
+        reach_((w.columns + kUnit - 1) / kUnit * Format::kUnitBytes + Format::kOverread),
+        last_safe_(uintptr_t(w.data) + w.rows * w.row_bytes - reach_) {
+    unroll<kHalves>([&](auto half) MTP_LAMBDA {
+      constexpr int kHalf = decltype(half)::value;
+      index_[kHalf] = constant<Ints, int32_t>([](int lane) { return Format::scale_of(Format::parcel(lane), kHalf); }) >>
+                      (group_shift - 5);
+    });
+  }
+
+  // Takes the scales of rows `first`, `first + stride`... Doing a few at once keeps their stores apart from their
+  // loads.
+  MTP_INLINE void start(int64_t first, int rows, int64_t stride = 1) {
+    next_ = w_.data + first * w_.row_bytes, step_ = stride * w_.row_bytes;
+    if constexpr (!Format::kScaleInBlock) {
+      const int together = stride == 1 ? rows : 1;
+      for (int row = 0; row < rows; row += together)
+        Format::read_scales(w_, first + row * stride, together, scales(row));
+      store(scales(rows).scale, Floats{});
+      if constexpr (Format::kSecondScales) store(scales(rows).second, Floats{});
+      if constexpr (Format::kOffsets) store(scales(rows).offset, Floats{});
+    }
+  }
+
+  MTP_INLINE RowScales scales(int row) const {
+    return {space_.scale + row * groups, space_.second + Format::kSecondScales * row * groups,
+            space_.offset + Format::kOffsets * row * offset_count};
+  }
+
+  MTP_INLINE const float* offsets(int row) const { return scales(row).offset; }
+
+  // Calls body(part, codes, scales by half) for the next row, which is the `row`th since start(). A
+  // last, partial unit runs on into the row after, where it meets zero activations; only at the end
+  // of the matrix does a row come from a padded copy. It asks for the bytes that are `ahead` of those.
+  template <class Body>
+  MTP_INLINE void row(int row, int64_t ahead, Body&& body) {
+    const uint8_t* unit = next_;
+    if (__builtin_expect(uintptr_t(unit) > last_safe_, 0)) unit = space_.padded(unit, w_.row_bytes, reach_);
+    next_ += step_;
+    const RowScales own = scales(row);
+    int part = 0;
+    do {
+      MTP_UNROLLED for (int at = 0; at < Format::kUnitBytes; at += 64) prefetch_near(unit + ahead + at);
+      unroll<kParcels, kLanes>([&](auto first) MTP_LAMBDA {
+        constexpr int kFirst = decltype(first)::value;
+        if (kFirst && part == parts) return;
+        Bytes codes[8];
+        Floats scale[kHalves];
+        if constexpr (Format::kGrid)
+          Format::template unpack<kFirst>(unit, codes, w_.grid);
+        else
+          Format::template unpack<kFirst>(unit, codes);
+        if constexpr (kZeroCode<Format> != Format::kZero) {
+          MTP_UNROLLED for (int v = 0; v < 8; ++v) codes[v] ^= 128;
+        }
+        if constexpr (Format::kScaleInBlock) {
+          scale[0] = gather_f16<Format>(unit + kFirst * Format::kParcelBytes);
+        } else {
+          const int at = part * 32 * kLanes >> group_shift;
+          scale[0] = look_up(own.scale + at, index_[0]);
+          if constexpr (Format::kSplit)
+            scale[1] = look_up((Format::kSecondScales ? own.second : own.scale) + at, index_[1]);
+        }
+        body(part++, codes, scale);
+      });
+      unit += Format::kUnitBytes;
+    } while (part < parts);
+  }
+
+ private:
+  const Matrix w_;
+  Workspace<Format>& space_;
+  const int64_t reach_;  // bytes read from the start of a row
+  const uintptr_t last_safe_;
+  const uint8_t* next_ = nullptr;
+  int64_t step_ = 0;
+  Ints index_[kHalves];
+};
+
+template <class Format>
+void decode_packed_row(const Matrix& w, int64_t row, float* out) {
+  Workspace<Format> space;
+  Unpacker<Format> unpacker(w, space);
+  unpacker.start(row, 1);
+  unpacker.row(0, w.row_bytes, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
+    uint8_t natural[32 * kLanes];
+    float scales[2 * kLanes];  // per 16 weights
+    for (int at = 0; at < 32 * kLanes; at += Order<Format>::kRun) {
+      __builtin_memcpy(natural + kOrder<Format>.weight[at], reinterpret_cast<const uint8_t*>(codes) + at,
+                       Order<Format>::kRun);
+    }
+    unroll<2 * kLanes>([&](auto i) MTP_LAMBDA {
+      constexpr int kLane = decltype(i)::value / 2, kHalf = decltype(i)::value % 2, kParcel = Format::parcel(kLane);
+      scales[Format::kSplit ? Format::weight(kParcel, 16 * kHalf) / 16 : 2 * kParcel + kHalf] =
+          scale[Format::kSplit ? kHalf : 0][kLane];
+    });
+    for (int at = 0, column = part * 32 * kLanes; at < 32 * kLanes && column < w.columns;
+         at += kLanes, column += kLanes) {
+      const float offset =
+          Format::kOffsets ? unpacker.offsets(0)[column * Format::kOffsetsInGroup >> unpacker.group_shift] : 0;
+      const Floats code =
+          kUnsignedBytes ? __builtin_convertvector((Ints)load_bytes(natural + at), Floats) : load_int8(natural + at);
+      store(out + column, fma(code - float(kZeroCode<Format>), splat(scales[at / 16]), splat(offset)));
+    }
+  });
+}
+
+void quantize(const Matrix& w, const float* x, uint8_t* out) {
+  with_format(w.encoding, [&](auto format) { quantize_as<decltype(format)>(w, x, out); });
+}
