@@ -6,7 +6,6 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from .arguments import loose_json, properties, typed
-from .arguments import strict_json as strict_json
 
 CALL, CALLED, FUNCTION = "<tool_call>", "</tool_call>", "<function="
 Schemas = Mapping[str, Any]  # each function's JSON schema of its parameters, by name

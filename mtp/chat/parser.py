@@ -4,12 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from .calls import CALL as CALL
-from .calls import CALLED as CALLED
-from .calls import Call, Ending, Schemas
-from .markup import THINK as THINK
-from .markup import THOUGHT as THOUGHT
-from .markup import Markup, is_fenced
+from .calls import CALL, CALLED, Call, Ending, Schemas
+from .markup import THINK, THOUGHT, Markup, is_fenced
 
 
 class Text(NamedTuple):

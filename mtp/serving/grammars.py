@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from mtp_kernels.errors import MtpError
 
-from ..chat.parser import CALL, CALLED, THINK, THOUGHT
+from ..chat.calls import CALL, CALLED
+from ..chat.markup import THINK, THOUGHT
 
 MARKERS = (THINK, THOUGHT, CALL, CALLED)
 # llguidance recurses along references, and its time grows with the square of an object's keys.

@@ -1,14 +1,16 @@
 """From a checked body to the sequences to decode. This touches no back end, so any thread may run it."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from mtp_kernels.errors import MtpError
+from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.tokenizer import PromptTooLong
 
-from ..chat.parser import THINK, THOUGHT, Dialect
+from ..chat.markup import THINK, THOUGHT
+from ..chat.parser import Dialect
 from ..chat.prompting import UNSETTLED, ChatPrompt, chat_prompt
 from ..engine.prompts import tokenizer_of
 from ..engine.request import Options, checked_request
@@ -146,6 +148,18 @@ class RequestReader:
             param = "response_format" if form and form.schema is not None else "tools"
             raise ApiError(400, f"{param}: {error}", param) from None
 
+    def _chat_rules(self, body: ChatBody, form: Form | None, prompt: ChatPrompt) -> Rules | None:
+        """Its rules. A tool's `strict` alone is held to where it can be, and never gets a request refused."""
+        try:
+            return self._rules(body, form, self._reasoning(prompt))
+        except ApiError as error:
+            choice = body.tool_choice or body.function_call
+            if body.answer_schema is not None or (choice and (choice.mode == "required" or choice.tools is not None)):
+                raise
+            rules = self._rules(body, None)
+            warnings.warn(f"a tool's `strict` is not enforced: {error}", MtpWarning, stacklevel=2)
+            return rules
+
     def _variables(self, body: ChatBody) -> dict[str, Any]:
         given = body.chat_template_kwargs
         if "tools" in given or not isinstance(given.get("enable_thinking", True), bool):
@@ -177,7 +191,7 @@ class RequestReader:
         record = {"category": "tools" if tools else "chat", "messages": messages, **tools}
         record |= {"chat_template_kwargs": variables} if variables else {}
         options = self._options(body, prompt.ids, body.max_completion_tokens or body.max_tokens)
-        logprobs, rules = body.top_logprobs if body.logprobs else None, self._rules(body, form, self._reasoning(prompt))
+        logprobs, rules = body.top_logprobs if body.logprobs else None, self._chat_rules(body, form, prompt)
         return [ChoiceRequest(prompt.ids, prompt.borders, options, dialect, logprobs, record, rules)]
 
     def _prompt_ids(self, body: CompletionBody, logprobs: int | None) -> list[list[int]]:

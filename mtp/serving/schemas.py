@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 
-from ..chat.calls import strict_json
+from ..chat.arguments import strict_json
 from ..settings import SAMPLING
 from .errors import ApiError, unsupported
 from .foreign import HARMLESS, NEUTRAL

@@ -140,6 +140,15 @@ def test_a_strict_tool_binds_calls_and_leaves_prose_free(engine):
     assert not permits(engine, call % days % "two", **asked)
 
 
+def test_a_strict_tool_that_cannot_be_enforced_is_still_served(engine):
+    parameters = {"properties": {"days": {"type": "array", "uniqueItems": True}}}
+    tools = [{"function": {"name": "f", "parameters": parameters, "strict": True}}]
+    with pytest.warns(mtp.MtpWarning, match="not enforced.*uniqueItems"):
+        assert len(engine.choices(tools=tools)) == 1
+    with pytest.raises(ApiError, match="uniqueItems"):
+        engine.choices(tools=tools, tool_choice="required")
+
+
 def test_effort_and_reasoning_reach_the_template(engine):
     earlier = {"role": "assistant", "content": None, "refusal": "No.", "reasoning_content": "Because."}
     [choice] = engine.choices(messages=[*ASKED, earlier, *ASKED], reasoning_effort="max")
