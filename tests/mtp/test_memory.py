@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import mtp
-from environment import BACKENDS, needs_mlx
+from environment import MOSTLY_CPU, needs_mlx
 
 STORY = "Continue the story: It rained all week."
 IDS = list(range(5, 25))
@@ -93,7 +93,7 @@ def test_a_model_that_does_not_fit_is_told_of_streaming(tiny_model, monkeypatch)
     assert mtp.load(tiny_model(), backend="cpu", expert_cache=3).has_head
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", MOSTLY_CPU)
 def test_a_file_that_shrinks_gives_an_error_and_no_crash(tiny_model, tmp_path, backend):
     script = """if True:
         import os, sys, mtp

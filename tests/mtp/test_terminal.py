@@ -2,6 +2,7 @@
 
 import io
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
@@ -19,6 +20,7 @@ def test_a_table_fits_80_columns_and_loses_nothing(rows):
         assert file.getvalue().count(character) == sum(cell.count(character) for row in rows for cell in row)
 
 
+@pytest.mark.slow
 def test_the_commands_tables_fit(command, recorded):
     lines = [("replay", recorded), ("compare", recorded, recorded), (recorded / "config.yaml", "--dry-run")]
     for arguments in lines:

@@ -34,7 +34,7 @@ MTP_INLINE void add_part(const Unpacked<Form>* w, const typename Form::Part* con
     Dot dots[Inputs][Rows];
     MTP_UNROLLED for (int pair = 0; pair < Inputs * Rows; ++pair) {
       Dot& dot = dots[pair / Rows][pair % Rows] = Dot{};
-      if constexpr (Form::kZero) dot.total = x[pair / Rows][part].zero[half];
+      if constexpr (Form::kZero == Zero::Whole) dot.total = x[pair / Rows][part].zero[half];
     }
     MTP_UNROLLED for (int step = 0; step < Form::kSteps; ++step) {
       const int v = half * Form::kSteps + step;
@@ -45,7 +45,11 @@ MTP_INLINE void add_part(const Unpacked<Form>* w, const typename Form::Part* con
     }
     MTP_UNROLLED for (int pair = 0; pair < Inputs * Rows; ++pair) {
       const int i = pair / Rows, r = pair % Rows;
-      const Floats scaled = __builtin_convertvector(dots[i][r].total, Floats) * x[i][part].scale[half];
+      Floats scaled = __builtin_convertvector(dots[i][r].total, Floats);
+      if constexpr (Form::kZero == Zero::Scaled)
+        scaled = fma(scaled, x[i][part].scale[half], (Floats)x[i][part].zero[half]);
+      else
+        scaled *= x[i][part].scale[half];
       totals[i][r] = fma(scaled, w[r].scale[half], totals[i][r]);
     }
   }

@@ -32,17 +32,22 @@ MTP_INLINE void with_format(Encoding encoding, Body&& body) {
   }
 }
 
+// How the code that stands for zero is taken off: from a lane's integer sum, or from that sum once it is scaled.
+enum class Zero { None, Whole, Scaled };
+
 // What a product needs to know of a format once it is unpacked. Formats that agree on it share their tiles' code.
-template <int Bits, bool Split, bool Zero, bool Offsets>
+template <int Bits, bool Split, Zero Kind, bool Offsets>
 struct Form {
   static constexpr int kBits = Bits, kHalves = Split ? 2 : 1, kSteps = 8 / kHalves;
-  static constexpr bool kZero = Zero, kOffsets = Offsets;
+  static constexpr Zero kZero = Kind;
+  static constexpr bool kOffsets = Offsets;
 
   // The activations that meet one part of a unit. A row is its parts, then its sum for each offset.
   struct Part {
     Bytes codes[8];
     Floats scale[kHalves];
-    Ints zero[Zero ? kHalves : 0];  // the lane's sum, times minus the code that stands for zero
+    Ints zero[Kind == Zero::None ? 0 : kHalves];  // the lane's sum, times minus the code that stands for zero; if
+                                                  // Scaled, as floats
   };
 };
 
@@ -53,7 +58,11 @@ template <class Format>
 using FormOf = Form<kUnsignedBytes || kBytes == 16 ? 8
                     : Format::kBits < 4            ? 4
                                                    : Format::kBits,
-                    Format::kSplit, kZeroCode<Format> != 0, Format::kOffsets>;
+                    Format::kSplit,
+                    Format::kZero       ? Zero::Scaled
+                    : kZeroCode<Format> ? Zero::Whole
+                                        : Zero::None,
+                    Format::kOffsets>;
 
 template <class Format>
 using Part = typename FormOf<Format>::Part;
@@ -130,12 +139,13 @@ void quantize_as(const Matrix& w, const float* x, uint8_t* out) {
       made.scale[kHalf] = look_up(scales, constant<Ints, int32_t>([](int lane) {
                                     return Format::weight(Format::parcel(lane), 16 * kHalf) / 32;
                                   }));
-      if constexpr (FormOf<Format>::kZero) {
+      if constexpr (kZeroCode<Format> != 0) {
         constexpr int kSteps = FormOf<Format>::kSteps;
         Dot dot{};
         MTP_UNROLLED for (int v = 0; v < kSteps; ++v)
             add_products<1, kSteps>(dot, v, Bytes{} + 1, made.codes[kHalf * kSteps + v]);
-        made.zero[kHalf] = dot.total * -kZeroCode<Format>;
+        const Ints zeros = dot.total * -kZeroCode<Format>;
+        made.zero[kHalf] = Format::kZero ? (Ints)(__builtin_convertvector(zeros, Floats) * made.scale[kHalf]) : zeros;
       }
     });
   }

@@ -10,6 +10,8 @@ from mtp_experiments import diverge
 from mtp_experiments.analysis.divergence import same_tokens
 from mtp_runtime.state import State
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tiny_sweep(short, tiny_model):
@@ -28,7 +30,6 @@ def keep_every_row(recurrent):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.slow
 def test_sound_speculation_is_no_bug(command, tiny_sweep, backend):
     rows = command("mtp-bench", "diverge", *as_flags(tiny_sweep | {"backend": backend}), "--json").json["prompts"]
     assert len(rows) == 2 and all(row["verdict"] != "bug" for row in rows)

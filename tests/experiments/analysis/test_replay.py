@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import mtp
-from environment import needs_mlx
+from environment import first_only, needs_mlx
 from mtp.model import DEMO
 from mtp_experiments import cost_model, read_trials, replay, run_sweep, summarize
 from mtp_experiments.analysis.prediction import by_family, prediction_rows, verdict
+
+pytestmark = pytest.mark.slow
 
 COUNTS = ["rounds", "drafted", "accepted", "survival", "conditional"]
 
@@ -26,7 +28,9 @@ def stopping_model(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"temperature": 0.8, "top_k": 20, "repetition_penalty": 1.1}, {"drafter": "head+lookup"}], ids=str
+    "settings",
+    first_only({}, {"temperature": 0.8, "top_k": 20, "repetition_penalty": 1.1}, {"drafter": "head+lookup"}),
+    ids=str,
 )
 def test_replayed_counts_equal_live_counts(stopping_model, tmp_path, settings):
     sizes, cutoffs = list(range(2, 9)), [0, 0.6]

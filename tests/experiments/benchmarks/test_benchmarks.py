@@ -6,6 +6,8 @@ import pytest
 
 from environment import needs_mlx
 
+pytestmark = pytest.mark.slow
+
 # Scripted stand-ins that print what llama.cpp's programs print.
 FAKE = """#!{python}
 import json, os, sys
@@ -60,7 +62,7 @@ def test_a_llama_cpp_without_vector_instructions_is_refused(command, tiny_model,
 
 
 @needs_mlx
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_mlx_lm_is_timed_on_the_same_checkpoint(command, tiny_model):
     outcome = command("mtp-bench", "peers", "--model", tiny_model("llama", 4), "--repeats", 1, *SMALL)
     assert sum(line.startswith("mlx-lm  ") for line in outcome.out.splitlines()) >= 2

@@ -9,9 +9,11 @@ from markdown_it import MarkdownIt
 from nbclient import NotebookClient
 
 import mtp_experiments
-from environment import ROOT, as_flags
+from environment import ROOT, as_flags, first_only
 from mtp import MtpError
 from mtp_experiments import colored_text, compare, read_trials, run_sweep, summarize
+
+pytestmark = pytest.mark.slow
 
 HOSTILE = "=cmd|' /C calc'!A0 <script>alert(1)</script> <img src=//x> [a](http://x) $x^$ \x1b[2J {{7*7}}"
 
@@ -115,8 +117,7 @@ def test_every_plot_takes_any_part_of_a_run(recorded, name):
         assert plot(part).get_suptitle()
 
 
-@pytest.mark.parametrize("name", ["acceptance_curves", "bf16_against_fp16", "your_own_drafter"])
-@pytest.mark.slow
+@pytest.mark.parametrize("name", first_only("acceptance_curves", "bf16_against_fp16", "your_own_drafter"))
 def test_the_notebook_runs_and_draws(tmp_path, name):
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()

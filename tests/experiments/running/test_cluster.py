@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from environment import BACKENDS, as_flags, program
+from environment import MOSTLY_CPU, as_flags, program
 from mtp_experiments.planning.config_file import load_config
 from mtp_experiments.planning.plan import Plan
 from mtp_experiments.running.sweep import Sweep
@@ -49,7 +49,7 @@ def cluster(tmp_path):
             process.wait()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", MOSTLY_CPU)
 @pytest.mark.slow
 def test_a_sweep_outlives_a_worker(cluster, short, tiny_model, backend):
     address, processes = cluster

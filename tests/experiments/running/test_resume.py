@@ -41,7 +41,7 @@ def assert_whole(folder, count):
     return trials
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_sweep_killed_at_random_moments_has_each_trial_once(command, tmp_path):
     chance, flags = random.Random(0), as_flags({"max_tokens": 24, "backend": "cpu", "threads": 1})
     for ending, trials in ((signal.SIGKILL, 3), (signal.SIGINT, 12), (signal.SIGKILL, 5), (signal.SIGHUP, 10)):

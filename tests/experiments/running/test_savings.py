@@ -9,6 +9,8 @@ import mtp
 from environment import ROOT, as_flags
 from mtp_experiments import read_trials, run_sweep, summarize
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("fresh_process", [False, True])
 def test_quality_is_the_kl_from_the_first_arm_on_its_tokens(short, fresh_process):

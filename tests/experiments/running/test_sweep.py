@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mtp
-from environment import BACKENDS, as_flags
+from environment import MOSTLY_CPU, as_flags
 from mtp.model import DEMO
 from mtp_experiments import read_trials, run_sweep, summarize
 from mtp_experiments.running.trial import repeated_fourgrams
@@ -35,7 +35,7 @@ def test_the_default_run(command, tmp_path):
     assert summarize(read_trials(folder)).speedup.tolist() == [arm["speedup"] for arm in arms]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", MOSTLY_CPU)
 def test_the_table_and_the_saved_config_reproduce_a_run(command, short, tiny_model, backend):
     if backend == "mlx":  # whose CPU device is slow
         (short["prompts"].parent / "c.yaml").write_text(f"model: {tiny_model()}\nderive_sibling: true")
@@ -93,7 +93,7 @@ def test_repeated_fourgrams():
     assert [repeated_fourgrams(tokens) for tokens in ([1, 2], [1, 2, 3, 4, 5], [1, 2] * 4)] == [(0, 0), (0, 2), (3, 5)]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", MOSTLY_CPU)
 def test_a_trial_records_its_circumstances(short, backend):
     trials = run_sweep(**short | {"backend": backend, "max_tokens": 2}, sample=1)
     for name in (
@@ -136,6 +136,7 @@ def test_arms_are_interleaved_in_a_seeded_order(short, tmp_path):
     assert order(1, "a") == order(1, "b") != order(2, "c")
 
 
+@pytest.mark.slow
 def test_any_setting_is_an_axis_and_pairs_with_its_own_baseline(short):
     axes = {
         "temperature": [0, 0.9],
@@ -171,7 +172,7 @@ def test_later_turns_follow_the_baselines_answers(short, tmp_path):
     assert set(run_sweep(**settings | {"out": tmp_path / "first"}, max_turns=1).turn) == {0}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_long_outputs_get_a_speed_for_each_thousand_tokens(command, short):
     flags = as_flags(short | {"max_tokens": 1100, "sample": 1, "dtype": "bf16", "block_size": 6})
     assert "each 1,000 tokens" in command("mtp-bench", *flags, "--ignore-eos").out
@@ -181,7 +182,7 @@ def test_long_outputs_get_a_speed_for_each_thousand_tokens(command, short):
     assert summarize(trials).tok_s_by_1000[0] == pytest.approx([1000 / seconds[:1000].sum(), 99 / seconds[1000:].sum()])
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", MOSTLY_CPU)
 def test_an_installed_packages_roles_run_from_yaml(command, plugin, short, tmp_path, backend):
     (tmp_path / "c.yaml").write_text(
         "drafter: [nearest, head]\npolicy: alternate\nverifier: first-only\ndtype: float32"
@@ -202,6 +203,7 @@ def test_one_failing_arm_does_not_end_the_sweep(command, plugin, short):
     assert command("mtp-bench", "report", short["out"]).status == 0
 
 
+@pytest.mark.slow
 def test_fresh_processes_contain_a_crash(command, plugin, short):
     outcome = command("mtp-bench", *as_flags(short | {"drafter": "crash,nearest", "dtype": "bf16"}), "--fresh-process")
     assert outcome.status == 1 and "killed by signal 9" in outcome.out

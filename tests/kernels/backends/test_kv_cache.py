@@ -1,5 +1,7 @@
 """Packed KV caches against NumPy and the gguf package, and copies that share their pages."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -29,18 +31,24 @@ def attend(ops, cache, rng, size, rows, queries):
     return ops.read_floats(ops.attention(cache, q=ops.activations(q), k=ops.activations(k), v=ops.activations(v)))
 
 
+def scenario(ops, stored, size):
+    rng, cache = np.random.default_rng(0), new_cache(ops, stored, size)
+    for rows, queries, dropped in [(2, 2, 0), (250, 3, 0), (11, 11, 7), (270, 18, 1), (1, 1, 0)]:
+        yield attend(ops, cache, rng, size, rows, queries)
+        cache.truncate(cache.length - dropped)
+    yield from ops.read_state(cache)
+
+
+@functools.cache
+def in_numpy(stored, size):
+    return list(scenario(ReferenceOps(), stored, size))
+
+
 @pytest.mark.parametrize("stored", PAIRS, ids=str)
 @pytest.mark.parametrize("size", [96, 128])
 def test_attention_reads_what_the_type_keeps(ops, stored, size):
-    def scenario(ops):
-        rng, cache = np.random.default_rng(0), new_cache(ops, stored, size)
-        for rows, queries, dropped in [(2, 2, 0), (250, 3, 0), (11, 11, 7), (270, 18, 1), (1, 1, 0)]:
-            yield attend(ops, cache, rng, size, rows, queries)
-            cache.truncate(cache.length - dropped)
-        yield from ops.read_state(cache)
-
     # A value on the border between two codes may go either way, so this is not a rounding error's size.
-    for found, wanted in zip(scenario(ops), scenario(ReferenceOps()), strict=True):
+    for found, wanted in zip(scenario(ops, stored, size), in_numpy(stored, size), strict=True):
         assert relative_error(found, wanted) < 3e-3
 
 

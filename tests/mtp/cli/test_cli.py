@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import tiny
-from environment import BACKENDS
+from environment import MOSTLY_CPU
 from mtp.model import DEMO
 from mtp.terminal import printable
 from mtp_kernels.backends.cpu import NativeOps, simd_targets
@@ -133,7 +133,7 @@ def test_a_miswired_head_draws_a_warning_and_the_probe_finds_the_fix(command, tm
     assert "warning" not in command("mtp", *generate, *verdict.partition("; use ")[2].split()).err
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", MOSTLY_CPU)
 @pytest.mark.slow
 def test_selfcheck_passes(command, backend):
     report = command("mtp", "selfcheck", "--backend", backend, "--json").json

@@ -25,9 +25,9 @@ PROMPT = [11, 700, 3]
 LONGEST = 40
 SETUPS = [
     ("cpu", "bfloat16", None),
-    ("cpu", "float16", None),
+    pytest.param(("cpu", "float16", None), marks=pytest.mark.thorough),
     ("cpu", "bfloat16", 4),
-    ("numpy", "bfloat16", None),
+    pytest.param(("numpy", "bfloat16", None), marks=pytest.mark.thorough),
     pytest.param(("mlx", "float32", None), marks=needs_mlx),
 ]
 

@@ -21,7 +21,7 @@ from scipy.special import log_softmax
 
 import mtp
 import scripted
-from environment import BACKENDS
+from environment import MOSTLY_CPU
 from mtp.serving.foreign import HARMLESS, NEUTRAL
 from mtp.serving.schemas import ChatBody, CompletionBody
 from mtp_experiments import run_sweep
@@ -266,7 +266,7 @@ def test_a_huge_prompt_is_refused_for_little_work(server):
     assert sum(process.cpu_times()[:2]) - began < 1 and process.memory_info().rss - before < 50e6
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_memory_is_flat_over_a_thousand_requests(server):
     def ask(number):
         body = {"prompt": [5, number % 2000, number // 2000], "max_tokens": 3, "stream": bool(number % 2)}
@@ -309,7 +309,7 @@ def test_a_full_queue_a_lost_client_and_ctrl_c(tmp_path):
     assert json.loads((tmp_path / "rounds.jsonl").read_text().splitlines()[-1])["outcome"] == "cancelled"
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", MOSTLY_CPU)
 def test_a_tool_call_round_trip_is_recorded_and_replayed(tiny_model, tmp_path, backend):
     folder = scripted.build(tiny_model(), tmp_path / "model")
     if backend == "mlx":  # its CPU build is slow, and Qwen's template is long

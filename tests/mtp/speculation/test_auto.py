@@ -9,6 +9,8 @@ import mtp
 from mtp.speculation.policies import Auto
 from mtp_experiments.analysis.replay import play
 
+pytestmark = pytest.mark.slow
+
 
 class Simulated:
     """A made-up machine, whose speed wanders and whose timer is noisy. Nothing here is really timed."""

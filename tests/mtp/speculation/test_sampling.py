@@ -13,7 +13,7 @@ from transformers import generation as theirs
 
 import mtp
 from decoding import prefilled, rounds
-from environment import BACKENDS
+from environment import BACKENDS, first_only
 from mtp.engine.acceptors import SamplingAcceptor
 from mtp.engine.decoding import Decoding
 from mtp.speculation import verifiers
@@ -165,7 +165,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", first_only(*CASES, count=2))
 @pytest.mark.parametrize("verifier", [verifiers.coupled, verifiers.rejection, verifiers.block])
 @pytest.mark.slow
 def test_every_verifier_keeps_the_targets_distribution(verifier, case):
@@ -173,7 +173,7 @@ def test_every_verifier_keeps_the_targets_distribution(verifier, case):
     assert chance_of_fit(verifier, *CASES[case]) > 0.001
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", first_only(*CASES, count=2))
 @pytest.mark.slow
 def test_a_biased_verifier_fails_that_test(case):
     assert chance_of_fit(lenient, *CASES[case]) < 1e-6

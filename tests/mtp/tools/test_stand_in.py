@@ -7,7 +7,7 @@ import pytest
 
 import mtp
 import tiny
-from environment import needs_mlx
+from environment import first_only, needs_mlx
 from mtp.tools.synth.writing import write_stand_in
 from mtp_experiments.running.trial import repeated_fourgrams
 from mtp_runtime.footprint import bytes_per_token
@@ -42,13 +42,13 @@ def rate(results):
 
 @pytest.mark.parametrize(
     ("name", "quant", "encodings", "acceptance"),
-    [
+    first_only(
         ("m", "bf16", {"bfloat16"}, 0.5),
         ("m.gguf", "fp16", {"float16"}, 0.9),
         ("m.gguf", "Q4_K_M", {"Q4_K", "Q6_K"}, 0.74),
         ("m", "affine4", {"4-bit affine/64"}, 0.74),
         ("m", "mixed2", {"2-bit affine/64"}, 0.74),
-    ],
+    ),
 )
 def test_each_scheme_accepts_about_as_asked(command, config, name, quant, encodings, acceptance):
     assert command("mtp", "synth", name, "--config", config, "--quant", quant, "--acceptance", acceptance).status == 0
@@ -75,6 +75,7 @@ def test_planted_routing_has_a_real_models_distinct_experts(command, config, tmp
         assert (model.ops.experts_read - before) / 40 / 4 == pytest.approx(wanted, rel=0.08)
 
 
+@pytest.mark.thorough
 def test_its_text_has_a_long_tail_and_few_repeats(stand_in):
     model = mtp.load(stand_in, backend="cpu")
     results = mtp.generate(model, [[1000 * n] for n in range(32)], max_tokens=128, block_size=1)
@@ -96,6 +97,7 @@ def test_every_report_says_synthetic(command, stand_in):
 
 
 @needs_mlx
+@pytest.mark.thorough
 def test_mlx_lm_runs_it_and_a_conversion_keeps_the_label(command, config):
     import mlx.core as mx
     import mlx_lm

@@ -23,6 +23,8 @@ from mtp.training.torch_ops import TorchOps
 from mtp_runtime.layers import Hidden
 from mtp_runtime.read.opening import open_checkpoint
 
+pytestmark = pytest.mark.slow
+
 OPENINGS = ([5, 6, 7, 8, 9, 10, 11], [5, 6, 7], [5, 6, 7, 300, 301], [5, 6, 7, 40, 41, 42, 43, 44, 45, 46])
 LAYOUTS = [
     ("moe", None, None),

@@ -7,7 +7,7 @@ import torch
 
 import mtp
 import tiny
-from environment import ROOT
+from environment import ROOT, first_only
 from mtp.model import resolve
 from mtp_runtime.read.opening import locate, open_checkpoint
 from mtp_runtime.write.mlx_folder import write_mlx
@@ -58,7 +58,7 @@ def test_the_shipped_head_drafts(folder):
     assert np.mean(np.array(result.round_accepted) > 0) > 0.3  # its README measures 0.46
 
 
-@pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", 0), ("float16", 0), ("bfloat16", 4)])
+@pytest.mark.parametrize(("dtype", "bits"), first_only(("bfloat16", 0), ("float16", 0), ("bfloat16", 4)))
 def test_perplexity_is_within_one_percent_of_transformers(folder, tmp_path, dtype, bits):
     oracle = tiny.oracle(folder)
     if bits:  # transformers gets the same weights, as MLX decodes them

@@ -1,6 +1,8 @@
 """GGUF files as we write them, as other converters arrange them, and as llama.cpp reads them."""
 
+import re
 import subprocess
+import warnings
 from pathlib import Path
 
 import gguf
@@ -182,7 +184,7 @@ def test_a_heads_own_output_matrix_is_used(moe, tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_type_without_a_kernel_runs_with_a_notice(moe, tmp_path, backend):
+def test_a_type_stays_packed_or_runs_with_a_notice(moe, tmp_path, backend):
     kind = gguf.GGMLQuantizationType.Q5_1
 
     def pack(tensors):
@@ -193,8 +195,11 @@ def test_a_type_without_a_kernel_runs_with_a_notice(moe, tmp_path, backend):
         tmp_path / "d.gguf",
         lambda t: {n: gguf.dequantize(*w) if isinstance(w, tuple) else w for n, w in pack(t).items()},
     )
-    with pytest.warns(mtp.MtpWarning, match=rf"{backend} has no kernel for Q5_1.*need \d+\.\d MB of memory"):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         model = mtp.load(rewrite(moe, tmp_path / "p.gguf", pack), backend=backend, dtype="float32")
+    notices = [w for w in caught if re.search(r"has no kernel for Q5_1.*need \d+\.\d MB of memory", str(w.message))]
+    assert len(notices) == (backend == "mlx")
     np.testing.assert_allclose(model.logits(IDS), mtp.load(decoded, backend="cpu").logits(IDS), atol=2e-4)
 
 

@@ -15,6 +15,8 @@ import pytest
 
 import tiny
 
+pytestmark = pytest.mark.slow
+
 COMMIT = "c" * 40
 
 
@@ -98,7 +100,6 @@ def test_only_needed_files_are_fetched_and_they_then_work_offline(hub):
     assert json.loads(offline.stdout)["token_ids"] == json.loads(online.stdout)["token_ids"]
 
 
-@pytest.mark.slow
 def test_a_cached_model_loads_whatever_the_hub_answers(hub):
     hub.failing = {"api": 403}
     assert "cannot get org/model" in hub.generate("org/model").stderr

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mtp
-from environment import BACKENDS, SHARED, needs_shared
+from environment import MOSTLY_CPU, SHARED, needs_shared
 from mtp_runtime.read.config_json import parse_config
 from mtp_runtime.read.gguf_config import gguf_config
 from mtp_runtime.read.gguf_file import GgufFile, read_gguf
@@ -32,7 +32,7 @@ def sample_config(name):
 
 
 @every_case
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", MOSTLY_CPU)
 @pytest.mark.filterwarnings("ignore:mlx has no kernel")
 @pytest.mark.slow
 def test_tokens_drafts_and_logits_in_float32(case, backend):
@@ -52,6 +52,7 @@ def test_tokens_drafts_and_logits_in_float32(case, backend):
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if "round_drafts" in c and "logits" in c], ids=lambda c: c["model"])
+@pytest.mark.thorough
 def test_native_precision_is_identical_at_every_block_size(case):
     model = load(case, backend="cpu")
     outputs = {
