@@ -9,7 +9,6 @@ is a short prompt's, repeated, in a session file. The file's layout is that of l
 import io
 import re
 import struct
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -21,6 +20,7 @@ from mtp.engine.decoding import Snapshot
 from mtp.engine.generation import Generation
 from mtp.engine.prefixes import Prefixes
 from mtp_experiments.analysis.statistics import paired_ratio
+from mtp_experiments.benchmarks.peers.processes import run_program
 from mtp_experiments.reports.tables import with_interval
 
 TOKENS = 48
@@ -52,7 +52,7 @@ def deepened(session: bytes, depth: int) -> bytes:
 
 def theirs(line: list[str], tokens: int) -> str:
     line = [*line, "-n", str(tokens), "-fa", "on", "-no-cnv", "--temp", "0", "--ignore-eos", "--no-display-prompt"]
-    return subprocess.run(line, capture_output=True, text=True, errors="replace", check=True).stderr
+    return run_program([*line, "-lm", "none"]).stderr  # in huge pages
 
 
 class Deep(Prefixes):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mtp_kernels.errors import MtpError
 from mtp_runtime.tokenizer import Tokenizer
 
-from .parser import THINK
+from .markup import THINK
 
 _WORTH_A_SNAPSHOT = 16  # tokens since the one before
 UNSETTLED = 2  # the last tokens of a text may merge with what is added, as Qwen's two line breaks do

@@ -1,6 +1,7 @@
 """Finds drafters, verifiers and depth policies by name: built in, or offered by an installed package."""
 
 import difflib
+import traceback
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Any, Literal
@@ -62,7 +63,9 @@ def find(role: Role, choice: str | Callable[..., Any]) -> Callable[..., Any]:
     try:
         offered: object = offer.load()
     except Exception as error:  # another package's import can fail in any way
-        raise MtpError(f"cannot import the {role} {name} from {offer.value} ({error}); repair its package") from error
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error}; {last.filename}, line {last.lineno}"
+        raise MtpError(f"cannot import the {role} {name} from {offer.value} ({cause}); repair its package") from error
     if not callable(offered):
         raise MtpError(f"the {role} {name} is {offer.value}, which is no class or function; repair its package")
     return offered

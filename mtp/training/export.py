@@ -11,6 +11,7 @@ from mtp_runtime.config import ModelConfig
 from mtp_runtime.families import family_of
 from mtp_runtime.read.fingerprint import fingerprint
 from mtp_runtime.schema import with_suffix
+from mtp_runtime.write.mlx_config import shape_settings
 
 from .storage import FORMAT_VERSION, save_arrays, save_json
 
@@ -27,16 +28,8 @@ def _shape(config: ModelConfig) -> dict[str, Any]:
     }
     return {
         "model_type": config.architecture + "_text" * family.nested,
-        "vocab_size": config.vocabulary,
-        "hidden_size": config.width,
-        "num_hidden_layers": len(config.recurrent),
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
-        "head_dim": config.head_size,
+        **shape_settings(config),
         "attention_bias": "o" in config.biased,
-        "rms_norm_eps": config.eps,
-        "max_position_embeddings": config.context,
-        "tie_word_embeddings": config.tied,
         "mtp_num_hidden_layers": 1,
         "rope_parameters": rope,
         **own,

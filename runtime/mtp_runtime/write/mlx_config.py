@@ -61,12 +61,9 @@ def _stretch_section(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _implied_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    config, family, tokenizer = checkpoint.config, family_of(checkpoint.config), checkpoint.tokenizer
-    own = {key: shortest(value) for key, value in family.to_config(config).items()}
-    rope = own.pop("rope_parameters", {}) | {"rope_theta": shortest(config.rope_theta)}
-    rope |= yarn_section(config.yarn) if config.yarn else _stretch_section(config)
-    text = own | {
+def shape_settings(config: ModelConfig) -> dict[str, Any]:
+    """The keys of `config.json` that all families have, except RoPE's and the biases'."""
+    return {
         "vocab_size": config.vocabulary,
         "hidden_size": config.width,
         "num_hidden_layers": len(config.recurrent),
@@ -75,8 +72,18 @@ def _implied_settings(checkpoint: Checkpoint) -> dict[str, Any]:
         "head_dim": config.head_size,
         "max_position_embeddings": config.context,
         "rms_norm_eps": shortest(config.eps),
-        "attention_bias": bool(config.biased),
         "tie_word_embeddings": config.tied,
+    }
+
+
+def _implied_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    config, family, tokenizer = checkpoint.config, family_of(checkpoint.config), checkpoint.tokenizer
+    own = {key: shortest(value) for key, value in family.to_config(config).items()}
+    rope = own.pop("rope_parameters", {}) | {"rope_theta": shortest(config.rope_theta)}
+    rope |= yarn_section(config.yarn) if config.yarn else _stretch_section(config)
+    text = own | {
+        **shape_settings(config),
+        "attention_bias": bool(config.biased),
         "rope_parameters": rope,
         "eos_token_id": sorted(checkpoint.stop_ids) or None,
         "bos_token_id": tokenizer and tokenizer.backend.token_to_id(tokenizer.special.get("bos_token", "")),
