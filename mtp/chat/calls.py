@@ -22,6 +22,7 @@ _VALUE_END = re.compile(
     r"|</function>(?=\s*</tool_call>)"
     r"|\n</(?:function|tool_call)>(?=\s*(?:<tool_call>|\0\Z))"
 )
+_ANY_TAG = re.compile(r"</?(?:parameter|function|tool_call)")
 _STRAY_END = re.compile(r"\n</parameter>(?:\s*</\w+>)*\s*\Z")
 _JSON_MARK = re.compile(r""""(?:[^"\\]++|\\.?)*+"?|'(?:[^'\\]++|\\.?)*+'?|[{}<]""", re.DOTALL)
 
@@ -56,6 +57,8 @@ def _value(text: str, start: int, key: str, awaited: set[str], ending: Ending) -
         elif not end["closed"] and f"<{key}" not in value:
             value = value.removesuffix("\n").removesuffix(f"</{key}>")
         return value.removeprefix("\n").removesuffix("\n"), end.start()
+    if ending is Ending.TURN and (rest := text[start:].strip("\n")) and not _ANY_TAG.search(rest):
+        return rest, len(text)  # the model stopped with every tag open
     raise Unfinished
 
 

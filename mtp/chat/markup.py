@@ -75,12 +75,18 @@ class Markup:
         if tag == FUNCTION and (not self._prose.endswith("\n") or is_fenced(self._prose, len(self._prose))):
             return Piece(tag)
         try:
-            if found := read_call(self._held, self._schemas, ending):
+            found = read_call(self._held, self._schemas, ending)
+            # In the middle of a sentence, tags of which none is closed are only mentioned.
+            if found and (self._prose.endswith("\n") or re.search("</|}", self._held[: found[1]])):
                 return Piece(self._held[: found[1]], markup=True, call=found[0])
         except Unfinished:
             if ending is not Ending.TURN:
                 return None if ending is Ending.MORE else Piece(self._held, markup=True)
         if empty := _EMPTY_CALL.match(self._held):
-            return Piece(empty[0], markup=True)
+            following = self._held[empty.end() : empty.end() + 1]
+            if ending is Ending.MORE and not following:
+                return None
+            if self._prose.endswith("\n") or following in ("\n", ""):
+                return Piece(empty[0], markup=True)
         self._in_prose_call |= tag == CALL
         return Piece(tag)

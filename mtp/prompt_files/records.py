@@ -128,7 +128,8 @@ class RecordReader:
     def _field(self, fields: dict[str, Any]) -> str:
         if self._named:
             return self._named
-        name = _first(fields, PROMPT_FIELDS)
+        name = _first({key: value for key, value in fields.items() if isinstance(value, str | list)}, PROMPT_FIELDS)
+        name = name or _first(fields, PROMPT_FIELDS)
         if name == "instruction" and _first(fields, ("question",)):
             raise MtpError("`instruction` and `question` could each be the prompt; name one with --prompt-field")
         if not name and isinstance(items := fields.get("input"), list) and items and is_message(items[0]):

@@ -32,17 +32,17 @@ class Header(NamedTuple):
 
 def find_header(text: str, delimiters: str, named: str | None) -> Header | None:
     """The first line with a cell that names the prompt, unless that is a title above another such line."""
-    wanted, start, found = {named} if named else set(PROMPT_FIELDS), 0, list[Header]()
-    for number, line in enumerate(text[:_TOP].split("\n"), 1):
-        if found and number > found[0].line + 3:
-            break
-        for delimiter in delimiters:
-            names = [cell.strip().strip('"').strip().lower() for cell in line.split(delimiter)]
-            # A cut through a quoted cell leaves an odd quote in a piece.
-            if wanted.intersection(names) and not (found and any(name.count('"') % 2 for name in names)):
-                found.append(Header(number, start, delimiter, names))
+    wanted, lines = {named} if named else set(PROMPT_FIELDS), text[:_TOP].split("\n")
+    by_line: dict[int, Header] = {}
+    for delimiter in delimiters:
+        rows, before = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+        for row in rows:
+            if wanted.intersection(names := [cell.strip().lower() for cell in row]):
+                by_line.setdefault(before, Header(before + 1, sum(map(len, lines[:before])) + before, delimiter, names))
+            if by_line and rows.line_num > min(by_line) + 3:
                 break
-        start += len(line) + 1
+            before = rows.line_num
+    found = [by_line[line] for line in sorted(by_line) if line <= min(by_line) + 3]
     fuller = (header for header in found if sum(map(bool, header.names)) > 1)
     if found and len(found[0].names) == 1:  # below it, a sentence may have that word between commas
         fuller = (header for header in fuller if not any(" " in name for name in header.names))
@@ -96,16 +96,16 @@ def _list_in(cell: str) -> list[Any] | None:
     return None
 
 
-def _value(name: str, cell: str, named: str | None, place: str) -> Any:
+def _value(name: str, cell: str, named: str | None, place: str, is_prompt: bool) -> Any:
     if not (cell.startswith("[") and cell.endswith("]") and name in (*_LISTS, "prompt", named)):
         return cell
     items = _list_in(cell)
     if items is not None and (name in _LISTS or (items and is_message(items[0]))):
         return items
     if cell.startswith(("['", '["', "[{")):
-        if name in _LISTS and name != "tools":
+        if name in _LISTS and is_prompt:
             raise MtpError(f"{place}: `{name}` is not a list in JSON; save the table as JSON Lines or Parquet")
-        if name != "tools":
+        if is_prompt:
             advice = f"a cell of `{name}` looks like a list, and is sent as text; if it holds turns, call it `turns`"
             warnings.warn(advice, MtpWarning, stacklevel=2)
     return cell
@@ -141,8 +141,11 @@ def table_rows(text: str, header: Header, source: object, named: str | None, mos
         elif "".join(row[len(names) :]).strip():
             raise MtpError(f"{place}: more cells than the header has; put the prompt in quotes")
         elif whole.strip():
-            cells = ((name, _cell(cell)) for name, cell in zip(names, row, strict=False) if name)
-            yield f"line {line}", {name: _value(name.lower(), cell, named, place) for name, cell in cells}
+            cells = {name: _cell(cell) for name, cell in zip(names, row, strict=False) if name}
+            filled = {name.lower() for name, cell in cells.items() if cell}
+            sent = named or next((name for name in PROMPT_FIELDS if name in filled), None)
+            values = {n: _value(n.lower(), cell, named, place, n.lower() == sent) for n, cell in cells.items()}
+            yield f"line {line}", values
 
 
 def plain(value: Any) -> Any:

@@ -153,7 +153,7 @@ def fetch(source: HubId, purpose: Purpose, sketch_in: Path | None = None) -> Pat
             return _from_cache(source, purpose) if listing is None else _from_hub(source, listing, purpose, sketch_in)
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             with suppress(MtpError):
-                if (cached := _from_cache(source, purpose)).is_file() or any(cached.glob("*.safetensors")):
+                if (cached := _from_cache(source, purpose)).is_file() or any(cached.rglob("*.safetensors")):
                     status = getattr(getattr(error, "response", None), "status_code", "with an error")
                     notice = f"the Hugging Face Hub answered {status} for {source.repo}, so its cached copy is used"
                     warnings.warn(notice, MtpWarning, stacklevel=2)

@@ -118,6 +118,7 @@ def test_yaml_is_read_as_it_was_meant(tmp_path, text, expected):
 def test_a_flag_with_a_decimal_comma_is_refused(command):
     assert "one number or several" in command("mtp-bench", "--temperature", "0,8").error
     assert load_config(None, {"temperature": ["0,1", "0,0.8"]}).temperature == (0, 1, 0, 0.8)
+    assert load_config(None, {"presence_penalty": ["-1,0,1"]}).presence_penalty == (-1, 0, 1)
 
 
 def nested(depth):

@@ -107,7 +107,7 @@ def test_a_json_string_may_hold_tags_and_braces():
     "reply",
     [
         call("unknown"),
-        A.partition("\n</parameter>")[0],
+        "Wrap calls in <tool_call></tool_call> tags.",
         A.replace("</function>", "<parameter=path>\nb\n</parameter>\n</function>"),
         "<tool_call>just words</tool_call> and more",
         "The </think> tag, like `<think>` and <tool_call>, is markup; a < b.",
@@ -117,6 +117,10 @@ def test_a_json_string_may_hold_tags_and_braces():
 )
 def test_what_is_no_call_comes_back_as_it_was(reply):
     assert read(reply) == [said(reply)]
+
+
+def test_a_reply_that_ends_inside_its_last_value_is_a_call():
+    assert read(A.partition("\n</parameter>")[0]) == [EDIT_A]
 
 
 def test_the_token_limit_leaves_a_whole_call_or_nothing():

@@ -192,3 +192,24 @@ def test_any_file_is_read_or_refused(tmp_path_factory, pieces, name):
     (path := tmp_path_factory.mktemp("prompts") / name).write_text("".join(pieces), "utf-8")
     with contextlib.suppress(MtpError), warnings.catch_warnings(action="ignore"):
         assert all(json.dumps(prompt.content) and prompt.text for prompt in read_prompts(path))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "wanted"),
+    [
+        ("p.csv", 'prompt\n"Convert this:\nquestion,answer\n2+2,4"\n', "Convert this:\nquestion,answer\n2+2,4"),
+        ("p.csv", "prompt,messages\nHi,\"[{'a': 1}\n {'a': 2}]\"\n", "Hi"),
+        (
+            "p.jsonl",
+            '{"turns": 2, "messages": [{"role": "user", "content": "Hi"}]}',
+            [{"role": "user", "content": "Hi"}],
+        ),
+    ],
+)
+def test_what_only_looks_like_a_header_or_the_prompts_field(read, name, content, wanted):
+    assert read(name, content) == [wanted]
+
+
+def test_a_quoted_header_cell_is_one_column(read):
+    with pytest.raises(MtpError, match="more cells than the header"):
+        read("p.csv", '"notes, misc",prompt\nx,One, two\n')
