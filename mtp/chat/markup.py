@@ -77,7 +77,8 @@ class Markup:
         try:
             found = read_call(self._held, self._schemas, ending)
             # In the middle of a sentence, tags of which none is closed are only mentioned.
-            if found and (self._prose.endswith("\n") or re.search("</|}", self._held[: found[1]])):
+            opens_a_line = self._prose.endswith("\n") and not self._in_prose_call
+            if found and (opens_a_line or re.search("</|}", self._held[: found[1]])):
                 return Piece(self._held[: found[1]], markup=True, call=found[0])
         except Unfinished:
             if ending is not Ending.TURN:
