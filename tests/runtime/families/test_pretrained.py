@@ -55,7 +55,7 @@ def test_the_shipped_head_drafts(folder):
     result = mtp.generate(model, "Why is the sky blue?", max_tokens=48)
     reference = ReferenceHead(tiny.oracle(folder), tiny.tensors_of(resolve("smollm2-135m")))
     assert result.round_drafts == reference.round_drafts(result)
-    assert np.mean(np.array(result.round_accepted) > 0) > 0.3  # its README measures 0.46
+    assert np.mean(np.array(result.round_accepted) > 0) > 0.3  # it is 0.46 on Spec-Bench
 
 
 @pytest.mark.parametrize(("dtype", "bits"), first_only(("bfloat16", 0), ("float16", 0), ("bfloat16", 4)))
