@@ -5,7 +5,7 @@
 namespace mtp {
 namespace {
 
-constexpr int kRowsTogether = 16;           // rows that share one read of a page: the largest block
+constexpr int kRowsTogether = 16;           // rows that share one read of a page
 constexpr int kRowsAtOnce = 64;             // of a prompt's chunk
 constexpr int kTile = 16;                   // packed rows that are unpacked at a time, into the L1 cache
 constexpr int64_t kPartFloats = 256 << 10;  // per thread, of parts that await merging
@@ -33,14 +33,23 @@ void place(const Engine& engine, const Attention& l, const std::vector<float>& n
 // One thread's.
 struct KvCache::Scratch {
   float *scores, *tile;
-  const void** inputs;
   float** outputs;
 };
 
-// Each head's query in some rows: as floats, or quantized to meet packed keys.
+// The queries of one KV head's group of heads, row by row: as floats, or quantized to meet packed keys.
 struct KvCache::Queries {
   const void* const* heads;
   bool quantized;
+};
+
+// The positions that a row attends to. Up to `direct`, each is in the slot of that number. The rest are those of its
+// branch of a tree.
+struct KvCache::Sight {
+  int64_t position, begin, direct, end;
+  const int64_t* branch;  // the slots of the positions from `direct` on
+
+  int64_t first_page() const { return begin / kPage; }
+  int64_t last_page() const { return (end - 1) / kPage; }
 };
 
 KvCache::KvCache(std::shared_ptr<const Attention> layer, std::string_view key_type, std::string_view value_type)
@@ -53,6 +62,20 @@ KvCache::KvCache(std::shared_ptr<const Attention> layer, std::string_view key_ty
 void KvCache::truncate(int64_t length) {
   require(length >= 0 && length <= length_, "a cache can only be shortened");
   length_ = length;
+}
+
+void KvCache::gather(int64_t start, Path path) {
+  require(start >= 0 && start <= length_, "the path starts outside the cache");
+  check_path(path, length_ - start);
+  own_pages(start, start + path.size());
+  for (int64_t depth = 0; depth < int64_t(path.size()); ++depth) {
+    for (int head = 0; path[depth] != depth && head < layer_->kv_heads; ++head) {
+      for (const bool values : {false, true}) {
+        std::copy_n(address(start + path[depth], head, values), format(values).row_bytes(),
+                    address(start + depth, head, values));
+      }
+    }
+  }
 }
 
 std::vector<uintptr_t> KvCache::page_addresses() const {
@@ -94,9 +117,9 @@ Matrix KvCache::blocks(int64_t position, int count, int kv_head, bool values) co
   return m;
 }
 
-// Makes the pages that rows up to `end` will be written to.
-void KvCache::own_pages(int64_t end) {
-  for (size_t page = length_ / kPage; int64_t(page) * kPage < end; ++page) {
+// Makes the pages that those slots will be written to.
+void KvCache::own_pages(int64_t begin, int64_t end) {
+  for (size_t page = begin / kPage; int64_t(page) * kPage < end; ++page) {
     if (page == pages_.size()) {
       pages_.push_back(allocate_lasting(page_bytes()));
     } else if (pages_[page].use_count() > 1) {
@@ -107,29 +130,57 @@ void KvCache::own_pages(int64_t end) {
   }
 }
 
-void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, int queries, const float* q,
-                      float* out) {
-  require(queries >= 1 && queries <= rows, "there are more queries than keys");
+// Those of the rows that are about to be appended.
+KvCache::Sight* KvCache::sights(Arena& arena, int rows, Parents parents) const {
+  const Attention& l = *layer_;
+  const int64_t end = length_ + rows, base = end - int64_t(parents.size());
+  Sight* made = arena.take<Sight>(rows);
+  for (int64_t slot = length_; slot < end; ++slot) {
+    Sight& sight = made[slot - length_] = {slot, 0, slot + 1, slot + 1, nullptr};
+    if (!parents.empty()) {
+      int depth = 0;
+      for (int row = int(slot - base); row >= 0; row = parents[row]) ++depth;
+      int64_t* path = arena.take<int64_t>(depth);
+      for (int row = int(slot - base), at = depth; row >= 0; row = parents[row]) path[--at] = base + row;
+      int straight = 0;
+      while (straight < depth && path[straight] == base + straight) ++straight;
+      sight = {base + depth - 1, 0, base + straight, base + depth, path + straight};
+    } else if (!l.causal) {
+      sight.direct = sight.end = l.window ? std::min(end, slot + l.window) : end;
+    }
+    if (l.window) sight.begin = std::max<int64_t>(0, sight.position - l.window + 1);
+  }
+  return made;
+}
+
+void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, int queries, const float* q, float* out,
+                      Parents parents) {
+  require(queries >= 0 && queries <= rows, "there are more queries than keys");
+  const int64_t branching = parents.size();
+  require(!branching || (layer_->causal && branching >= rows && branching <= length_ + rows),
+          "a tree must be causal, hold the new rows, and fit in the cache");
+  check_parents(parents);
   const Attention& l = *layer_;
   const size_t size = l.size, pairs = l.frequencies.size(), width = l.heads * size,
                query_stride = l.query_width() / l.heads;
-  own_pages(length_ + rows);
+  own_pages(length_, length_ + rows);
+  const Sight* seen = sights(engine.arena, rows, parents);
 
   float* placed = engine.arena.take<float>(queries * width);
   float* scratch = engine.arena.take<float>(rows * (size + 2 * pairs));
   engine.for_rows(rows, 2 * width, [&](int64_t row) {
-    const int64_t position = length_ + row, query = row - (rows - queries);
+    const int64_t slot = length_ + row, query = row - (rows - queries);
     float *vector = scratch + row * (size + 2 * pairs), *turns = vector + size;
     for (size_t j = 0; j < pairs; ++j) {
-      const float angle = float(position) * l.frequencies[j];
+      const float angle = float(seen[row].position) * l.frequencies[j];
       turns[2 * j] = std::cos(angle), turns[2 * j + 1] = std::sin(angle);
     }
     for (int head = 0; head < l.kv_heads; ++head) {
       const size_t at = (row * l.kv_heads + head) * size;
       place(engine, l, l.key_norm, turns, k + at, vector);
-      keys_.store(engine.kernels, vector, address(position, head, false));
+      keys_.store(engine.kernels, vector, address(slot, head, false));
       std::copy_n(v + at, size, vector);
-      values_.store(engine.kernels, vector, address(position, head, true));
+      values_.store(engine.kernels, vector, address(slot, head, true));
     }
     for (int head = 0; query >= 0 && head < l.heads; ++head) {
       float* to = placed + query * width + head * size;
@@ -139,9 +190,10 @@ void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, 
     }
   });
   length_ += rows;
-  engine.count_bytes(length_ * (page_bytes() / kPage));
+  if (!queries) return;
+  engine.count_bytes((length_ - seen[rows - queries].begin) * (page_bytes() / kPage));
 
-  attend(engine, length_ - queries, queries, placed, out);
+  attend(engine, seen + rows - queries, queries, placed, out);
   engine.for_rows(int64_t(queries) * l.heads, size, [&](int64_t at) {
     values_.rotate_back(out + at * size);
     if (l.gated) engine.kernels.sigmoid_gate(q + at * query_stride + size, out + at * size, l.size);
@@ -149,55 +201,84 @@ void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, 
   });
 }
 
-// One KV head's page, for all its query heads in `rows` rows, of which the first is at `position`.
-// `parts` is [rows, heads, part size].
-void KvCache::attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head, int64_t position,
-                          int rows, const Queries& queries, float* parts) const {
-  const Attention& l = *layer_;
-  const int group = l.heads / l.kv_heads;
-  auto visible = [&](int row) { return int(std::min<int64_t>(position + row + 1 - page * kPage, kPage)); };
-  auto head_of = [&](int query) { return size_t(query / group) * l.heads + kv_head * group + query % group; };
-  const int count = rows * group, longest = visible(rows - 1);
-
-  for (int i = 0; i < count; ++i) scratch.inputs[i] = queries.heads[head_of(i)];
-  for (int first = 0, step = keys_.type() == KvType::Float || queries.quantized ? kPage : kTile; first < longest;
-       first += step) {
-    const int some = std::min(step, longest - first);
-    for (int i = 0; i < count; ++i) scratch.outputs[i] = scratch.scores + size_t(i) * kPage + first;
-    if (queries.quantized) {
-      const Matrix keys = blocks(page * kPage, some, kv_head, false);
-      kernels.multiply_quantized(keys, 0, some, scratch.inputs, scratch.outputs, count);
-    } else {
-      const Matrix keys = floats(kernels, page * kPage + first, some, kv_head, false, scratch.tile);
-      kernels.multiply_floats(keys, 0, some, scratch.inputs, scratch.outputs, count);
-    }
-  }
-  for (int i = 0; i < count; ++i) {
-    float *part = parts + head_of(i) * part_size_, *tail = part + padded_;
-    std::fill(part, tail, 0.0f);
-    tail[1] = kernels.exponentiate(scratch.scores + size_t(i) * kPage, visible(i / group), tail);
-  }
-  const bool in_place = values_.is_gguf() && rows <= 2;  // for more, it pays to unpack them once
-  const int step = values_.type() == KvType::Float || in_place ? 2 * kTile : kTile;
-  for (int first = 0; first < longest; first += step) {
-    const int some = std::min(step, longest - first);
-    const Matrix values = in_place ? blocks(page * kPage + first, some, kv_head, true)
-                                   : floats(kernels, page * kPage + first, some, kv_head, true, scratch.tile);
-    for (int row = 0; row < rows; ++row) {
-      kernels.mix_values(values, std::min(step, visible(row) - first),
-                         scratch.scores + size_t(row) * group * kPage + first, kPage,
-                         parts + head_of(row * group) * part_size_, part_size_, group);
-    }
+// Scores `keys` keys from `slot` on, for `count` queries from `first` on, into their scores from `place` on.
+void KvCache::score(const Kernels& kernels, const Scratch& scratch, const Queries& queries, int kv_head, int64_t slot,
+                    int keys, int first, int count, int place) const {
+  for (int done = 0, step = keys_.type() == KvType::Float || queries.quantized ? kPage : kTile; done < keys;
+       done += step) {
+    const int some = std::min(step, keys - done);
+    for (int i = 0; i < count; ++i) scratch.outputs[i] = scratch.scores + size_t(first + i) * kPage + place + done;
+    const Matrix stored = queries.quantized ? blocks(slot, some, kv_head, false)
+                                            : floats(kernels, slot + done, some, kv_head, false, scratch.tile);
+    const auto multiply = queries.quantized ? kernels.multiply_quantized : kernels.multiply_floats;
+    multiply(stored, 0, some, queries.heads + first, scratch.outputs, count);
   }
 }
 
+// One KV head's page, for all its query heads in `rows` rows. `parts` is [rows, those heads, part size].
+void KvCache::attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head,
+                          const Sight* sights, int rows, const Queries& queries, float* parts) const {
+  const int group = layer_->heads / layer_->kv_heads;
+  const int64_t origin = page * kPage;
+  auto within = [&](int64_t position) { return int(std::clamp<int64_t>(position - origin, 0, kPage)); };
+  auto for_branch = [&](const Sight& sight, auto body) {
+    for (int at = within(std::max(sight.begin, sight.direct)); at < within(sight.end); ++at)
+      body(at, sight.branch[origin + at - sight.direct]);
+  };
+  int begin = kPage, end = 0, shared_begin = 0, shared_end = kPage;  // what any row sees directly, and what all do
+  for (int row = 0; row < rows; ++row) {
+    const int from = within(sights[row].begin), to = within(sights[row].direct);
+    if (from < to) begin = std::min(begin, from), end = std::max(end, to);
+    shared_begin = std::max(shared_begin, from), shared_end = std::min(shared_end, to);
+  }
+
+  score(kernels, scratch, queries, kv_head, origin + begin, end - begin, 0, rows * group, begin);
+  for (int row = 0; row < rows; ++row) {
+    for_branch(sights[row], [&](int at, int64_t slot) {
+      score(kernels, scratch, queries, kv_head, slot, 1, row * group, group, at);
+    });
+    const int from = within(sights[row].begin), seen = within(sights[row].end) - from;
+    for (size_t i = size_t(row) * group; seen && i < size_t(row + 1) * group; ++i) {
+      float *part = parts + i * part_size_, *tail = part + padded_;
+      std::fill(part, tail, 0.0f);
+      tail[1] = kernels.exponentiate(scratch.scores + i * kPage + from, seen, tail);
+    }
+  }
+
+  const bool in_place = values_.is_gguf() && rows <= 2;  // for more, it pays to unpack them once
+  auto read = [&](int64_t slot, int count) {
+    return in_place ? blocks(slot, count, kv_head, true) : floats(kernels, slot, count, kv_head, true, scratch.tile);
+  };
+  auto mix = [&](const Matrix& values, int count, int at, int row, int row_count) {
+    const size_t first = size_t(row) * group;
+    kernels.mix_values(values, count, scratch.scores + first * kPage + at, kPage, parts + first * part_size_,
+                       part_size_, row_count * group);
+  };
+  for (int first = begin, step = values_.type() == KvType::Float || in_place ? 2 * kTile : kTile; first < end;
+       first += step) {
+    const int last = std::min(first + step, end);
+    const Matrix values = read(origin + first, last - first);
+    const int together = first >= shared_begin ? std::clamp(shared_end, first, last) : first;
+    if (together > first) mix(values, together - first, first, 0, rows);
+    for (int row = 0; together < last && row < rows; ++row) {
+      const int from = std::max(together, within(sights[row].begin)), to = std::min(last, within(sights[row].direct));
+      if (from >= to) continue;
+      Matrix rest = values;
+      rest.data += (from - first) * rest.row_bytes;
+      mix(rest, to - from, from, row, 1);
+    }
+  }
+  for (int row = 0; row < rows; ++row)
+    for_branch(sights[row], [&](int at, int64_t slot) { mix(read(slot, 1), 1, at, row, 1); });
+}
+
 // Goes through the pages a wave at a time, so that working memory does not grow with the context.
-void KvCache::attend(Engine& engine, int64_t first_position, int rows, const float* queries, float* out) const {
+void KvCache::attend(Engine& engine, const Sight* sights, int rows, const float* queries, float* out) const {
   const Attention& l = *layer_;
   const Kernels& kernels = engine.kernels;
   Arena& arena = engine.arena;
-  const int batch = std::min(rows, kRowsAtOnce), threads = engine.pool.threads();
-  const size_t together = size_t(std::min(rows, kRowsTogether)) * (l.heads / l.kv_heads);
+  const int batch = std::min(rows, kRowsAtOnce), threads = engine.pool.threads(), group = l.heads / l.kv_heads;
+  const size_t together = size_t(std::min(rows, kRowsTogether)) * group;
   const int64_t page_floats = int64_t(batch) * l.heads * part_size_;
   const int64_t wave = std::min(ceil_div(length_, kPage), ceil_div(kPartFloats * threads, page_floats));
   float* parts = arena.take<float>(wave * page_floats);
@@ -205,7 +286,7 @@ void KvCache::attend(Engine& engine, int64_t first_position, int rows, const flo
   Scratch* scratches = arena.take<Scratch>(threads);
   for (int thread = 0; thread < threads; ++thread) {
     scratches[thread] = {arena.take<float>(together * kPage), arena.take<float>(kTile * padded_),
-                         arena.take<const void*>(together), arena.take<float*>(together)};
+                         arena.take<float*>(together)};
     if (padded_ > l.size) std::fill_n(scratches[thread].tile, kTile * padded_, 0.0f);
   }
 
@@ -217,31 +298,36 @@ void KvCache::attend(Engine& engine, int64_t first_position, int rows, const flo
 
   for (int done = 0; done < rows; done += batch) {
     const int count = std::min(batch, rows - done);
-    const int64_t start = first_position + done, pages = ceil_div(start + count, kPage),
-                  sets = ceil_div(count, kRowsTogether);
+    const Sight* own = sights + done;
+    const int64_t sets = ceil_div(count, kRowsTogether);
+    int64_t first_page = own->first_page(), pages = 0;
+    for (int row = 0; row < count; ++row)
+      first_page = std::min(first_page, own[row].first_page()), pages = std::max(pages, own[row].last_page() + 1);
+    // Queries and parts are by KV head, then by row.
+    auto place_of = [&](int64_t at) { return (at % l.heads / group * count + at / l.heads) * group + at % group; };
     engine.for_rows(int64_t(count) * l.heads, quantized ? 2 * l.size : 1, [&](int64_t at) {
       const float* query = queries + (int64_t(done) * l.heads + at) * l.size;
       if (quantized) kernels.quantize(keys, query, codes + at * quantized_bytes);
-      heads[at] = quantized ? static_cast<const void*>(codes + at * quantized_bytes) : query;
+      heads[place_of(at)] = quantized ? static_cast<const void*>(codes + at * quantized_bytes) : query;
     });
-    for (int64_t first = 0; first < pages; first += wave) {
+    for (int64_t first = first_page; first < pages; first += wave) {
       const int64_t some = std::min(wave, pages - first);
       engine.pool.run(l.kv_heads * some * sets, [&](int64_t task, int thread) {
-        const int64_t page = first + task / sets % some, set = task % sets;
-        const int64_t begin = std::max(set * kRowsTogether, page * kPage - start);
-        const int64_t end = std::min<int64_t>(count, (set + 1) * kRowsTogether);
-        if (begin >= end) return;
-        attend_page(kernels, scratches[thread], page, int(task / (some * sets)), start + begin, int(end - begin),
-                    {heads + begin * l.heads, quantized},
-                    parts + (page - first) * page_floats + begin * l.heads * part_size_);
+        const int64_t page = first + task / sets % some, kv_head = task / (some * sets);
+        int64_t begin = task % sets * kRowsTogether, end = std::min<int64_t>(count, begin + kRowsTogether);
+        while (begin < end && own[begin].last_page() < page) ++begin;
+        const int64_t place = (kv_head * count + begin) * group;
+        attend_page(kernels, scratches[thread], page, int(kv_head), own + begin, int(end - begin),
+                    {heads + place, quantized}, parts + (page - first) * page_floats + place * part_size_);
       });
 
       engine.for_rows(int64_t(count) * l.heads, some * l.size, [&](int64_t at) {
-        const int64_t seen = ceil_div(start + at / l.heads + 1, kPage);
+        const Sight& sight = own[at / l.heads];
+        const int64_t seen = sight.last_page() + 1;
         float* result = out + (int64_t(done) * l.heads + at) * l.size;
-        for (int64_t page = first; page < std::min(seen, first + some); ++page) {
-          const float *part = parts + (page - first) * page_floats + at * part_size_, *tail = part + padded_;
-          if (page == 0) {
+        for (int64_t page = std::max(first, sight.first_page()); page < std::min(seen, first + some); ++page) {
+          const float *part = parts + (page - first) * page_floats + place_of(at) * part_size_, *tail = part + padded_;
+          if (page == sight.first_page()) {
             std::copy_n(part, l.size, result);
             tops[at] = tail[0], totals[at] = tail[1];
           } else {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kv_format.h"
+#include "tree.h"
 
 namespace mtp {
 
@@ -13,6 +14,8 @@ struct Attention {
   std::vector<float> query_norm, key_norm;  // empty for none
   std::vector<float> frequencies;           // one per rotated pair
   float score_gain = 1;                     // scores are this over the root of the size, times q . k
+  int window = 0;                           // a query sees only the keys that are nearer than this; 0 for all
+  bool causal = true;                       // if not, it sees the later rows of its own call too
 
   int query_width() const { return heads * size * (gated ? 2 : 1); }
 };
@@ -26,11 +29,15 @@ class KvCache {
   const Attention& layer() const { return *layer_; }
   int64_t length() const { return length_; }
   void truncate(int64_t length);
+  // Moves a path through the rows from `start` on to their front.
+  void gather(int64_t start, Path path);
   int64_t page_bytes() const { return layer_->kv_heads * kPage * (keys_.row_bytes() + values_.row_bytes()); }
   std::vector<uintptr_t> page_addresses() const;
 
-  // Appends `rows` keys and values, then attends for the last `queries` of those rows.
-  void forward(Engine& engine, int rows, const float* k, const float* v, int queries, const float* q, float* out);
+  // Appends `rows` keys and values, then attends for the last `queries` of those rows. `parents` are those of the
+  // cache's last rows, the new ones among them. A row of a tree gets the bits that its path alone would give.
+  void forward(Engine& engine, int rows, const float* k, const float* v, int queries, const float* q, float* out,
+               Parents parents = {});
   // Both [kv heads, length, size].
   void read(const Kernels& kernels, float* keys, float* values) const;
 
@@ -38,14 +45,18 @@ class KvCache {
   static constexpr int kPage = 256;
   struct Scratch;
   struct Queries;
+  struct Sight;
   const KvFormat& format(bool values) const { return values ? values_ : keys_; }
   uint8_t* address(int64_t position, int kv_head, bool values) const;
   Matrix floats(const Kernels& kernels, int64_t position, int count, int kv_head, bool values, float* tile) const;
   Matrix blocks(int64_t position, int count, int kv_head, bool values) const;
-  void own_pages(int64_t end);
-  void attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head, int64_t position,
+  void own_pages(int64_t begin, int64_t end);
+  Sight* sights(Arena& arena, int rows, Parents parents) const;
+  void score(const Kernels& kernels, const Scratch& scratch, const Queries& queries, int kv_head, int64_t slot,
+             int keys, int first, int count, int place) const;
+  void attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head, const Sight* sights,
                    int rows, const Queries& queries, float* parts) const;
-  void attend(Engine& engine, int64_t first_position, int rows, const float* queries, float* out) const;
+  void attend(Engine& engine, const Sight* sights, int rows, const float* queries, float* out) const;
 
   std::shared_ptr<const Attention> layer_;
   KvFormat keys_, values_;

@@ -277,23 +277,24 @@ Output mix_experts(Engine& engine, const Rows& shares, const Rows& results, cons
 }
 
 Output gated_delta(Engine& engine, GatedDeltaState& state, const Rows& qkv, const Rows& z, const Rows& a, const Rows& b,
-                   bool speculative) {
+                   bool speculative, const std::vector<int>& parents) {
   const GatedDelta& l = state.layer();
   const size_t rows = checked(qkv.shape(0)), width = size_t(l.value_heads) * l.value_size;
   Output out = make_array({rows, width});
   Operation operation(engine);
   state.forward(engine, int(rows), shaped(qkv, rows, l.channels()), shaped(z, rows, width),
-                shaped(a, rows, l.value_heads), shaped(b, rows, l.value_heads), speculative, out.data());
+                shaped(a, rows, l.value_heads), shaped(b, rows, l.value_heads), speculative, out.data(), parents);
   return out;
 }
 
-Output attention(Engine& engine, KvCache& cache, const Rows& q, const Rows& k, const Rows& v) {
+Output attention(Engine& engine, KvCache& cache, const std::optional<Rows>& q, const Rows& k, const Rows& v,
+                 const std::vector<int>& parents) {
   const Attention& l = cache.layer();
-  const size_t rows = checked(k.shape(0)), queries = checked(q.shape(0)), width = size_t(l.kv_heads) * l.size;
+  const size_t rows = checked(k.shape(0)), queries = q ? checked(q->shape(0)) : 0, width = size_t(l.kv_heads) * l.size;
   Output out = make_array({queries, size_t(l.heads) * l.size});
   Operation operation(engine);
   cache.forward(engine, int(rows), shaped(k, rows, width), shaped(v, rows, width), int(queries),
-                shaped(q, queries, l.query_width()), out.data());
+                q ? shaped(*q, queries, l.query_width()) : nullptr, out.data(), parents);
   return out;
 }
 
@@ -330,10 +331,13 @@ void bind_layers(nb::module_& m) {
   nb::class_<GatedDeltaState>(m, "GatedDeltaState")
       .def("__init__",
            [](GatedDeltaState* self, std::shared_ptr<GatedDelta> layer) { new (self) GatedDeltaState(layer); })
+      .def("gather", [](GatedDeltaState& self, const std::vector<int>& path) { self.gather(path); })
       .def("commit", &GatedDeltaState::commit)
       .def("copy", [](const GatedDeltaState& self) { return GatedDeltaState(self); })
       .def("allocations",
-           [](const GatedDeltaState& self) { return Allocations{{reinterpret_cast<uintptr_t>(&self), self.bytes()}}; })
+           [](const GatedDeltaState& self) {
+             return Allocations{{reinterpret_cast<uintptr_t>(&self), self.bytes()}};
+           })
       .def("read", [](const GatedDeltaState& self, Engine& engine) {
         const GatedDelta& l = self.layer();
         std::pair out{make_array({size_t(l.value_heads), size_t(l.key_size), size_t(l.value_size)}),
@@ -344,24 +348,27 @@ void bind_layers(nb::module_& m) {
       });
 
   nb::class_<Attention>(m, "Attention")
-      .def("__init__",
-           [](Attention* self, size_t heads, size_t kv_heads, size_t size, bool gated, bool interleaved, float eps,
-              const Row& query_norm, const Row& key_norm, const Row& frequencies, float score_gain) {
-             const size_t normed = query_norm.size() ? size : 0;
-             Attention l{checked(heads, kMost),
-                         checked(kv_heads, kMost),
-                         checked(size, kMost),
-                         gated,
-                         interleaved,
-                         eps,
-                         copied(query_norm, normed),
-                         copied(key_norm, normed),
-                         copied(frequencies, frequencies.size()),
-                         score_gain};
-             require(heads % kv_heads == 0, "query heads must be a multiple of key heads");
-             require(2 * frequencies.size() <= size, "more dimensions are rotated than a head has");
-             new (self) Attention(std::move(l));
-           });
+      .def("__init__", [](Attention* self, size_t heads, size_t kv_heads, size_t size, bool gated, bool interleaved,
+                          float eps, const Row& query_norm, const Row& key_norm, const Row& frequencies,
+                          float score_gain, int window, bool causal) {
+        const size_t normed = query_norm.size() ? size : 0;
+        Attention l{checked(heads, kMost),
+                    checked(kv_heads, kMost),
+                    checked(size, kMost),
+                    gated,
+                    interleaved,
+                    eps,
+                    copied(query_norm, normed),
+                    copied(key_norm, normed),
+                    copied(frequencies, frequencies.size()),
+                    score_gain,
+                    window,
+                    causal};
+        require(window >= 0, "a window cannot be negative");
+        require(heads % kv_heads == 0, "query heads must be a multiple of key heads");
+        require(2 * frequencies.size() <= size, "more dimensions are rotated than a head has");
+        new (self) Attention(std::move(l));
+      });
   nb::class_<KvCache>(m, "KvCache")
       .def("__init__", [](KvCache* self, std::shared_ptr<Attention> layer, const std::string& keys,
                           const std::string& values) { new (self) KvCache(layer, keys, values); })
@@ -373,6 +380,7 @@ void bind_layers(nb::module_& m) {
              return pages;
            })
       .def_prop_ro("length", &KvCache::length)
+      .def("gather", [](KvCache& self, int64_t start, const std::vector<int>& path) { self.gather(start, path); })
       .def("truncate", &KvCache::truncate)
       .def("read", [](const KvCache& self, const Engine& engine) {
         const size_t heads = self.layer().kv_heads, length = self.length(), size = self.layer().size;
@@ -444,7 +452,7 @@ NB_MODULE(_native, m) {
       .def("mix_experts", mix_experts, nb::arg("shares"), nb::arg("results"), nb::arg("shared") = nb::none(),
            nb::arg("gate") = nb::none())
       .def("gated_delta", gated_delta)
-      .def("attention", attention)
+      .def("attention", attention, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("read_all", read_all);
 
   nb::class_<Shortlist>(m, "Shortlist")

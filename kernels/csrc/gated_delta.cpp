@@ -11,6 +11,27 @@ float decay_factor(float rate, float step) {
   return exponent < -60 ? 0 : std::exp(exponent);  // keeps slow subnormals out of the state
 }
 
+// Where a row reads S, as its ancestors left it.
+struct Lineage {
+  int parent;
+  int copy;  // of the tile, among a thread's trial ones; -1 for S itself
+};
+
+// Returns how many copies are needed. A row's last child takes its copy over, so a chain needs one.
+int trace_lineage(int rows, Parents parents, bool speculative, Lineage* lineage, int* last_child) {
+  for (int row = 0; row < rows; ++row) {
+    lineage[row] = {parents.empty() ? row - 1 : parents[row], -1};
+    if (lineage[row].parent >= 0) last_child[lineage[row].parent] = row;
+  }
+  int copies = 0;
+  for (int row = 0; speculative && row < rows; ++row) {
+    const int parent = lineage[row].parent;
+    if (parent < 0) continue;
+    lineage[row].copy = last_child[parent] == row && lineage[parent].copy >= 0 ? lineage[parent].copy : copies++;
+  }
+  return copies;
+}
+
 }  // namespace
 
 GatedDeltaState::GatedDeltaState(std::shared_ptr<const GatedDelta> layer)
@@ -45,6 +66,21 @@ Update GatedDeltaState::update(const Tape& tape, int row, int key_head, int head
           &tape.deltas[(at * l.tiles() + tile) * kStateTile], tape.decays[at]};
 }
 
+void GatedDeltaState::gather(Path path) {
+  require(open_, "gather needs a speculative pass");
+  check_path(path, taped_);
+  const size_t window = size_t(layer_->taps - 1) * layer_->channels();
+  for (size_t depth = 0; depth < path.size(); ++depth) {
+    if (path[depth] == int(depth)) continue;
+    auto move = [&](float* rows, size_t floats) {
+      const size_t each = floats / taped_;
+      std::copy_n(rows + path[depth] * each, each, rows + depth * each);
+    };
+    for (std::vector<float>* part : {&tape_.keys, &tape_.deltas, &tape_.decays}) move(part->data(), part->size());
+    move(inputs_.data() + window, inputs_.size() - window);
+  }
+}
+
 void GatedDeltaState::commit(int rows) {
   require(open_ && rows >= 0 && rows <= taped_, "commit needs a speculative pass of at least that many rows");
   committed_ = rows;
@@ -52,8 +88,10 @@ void GatedDeltaState::commit(int rows) {
 }
 
 void GatedDeltaState::forward(Engine& engine, int rows, const float* qkv, const float* z, const float* a,
-                              const float* b, bool speculative, float* out) {
+                              const float* b, bool speculative, float* out, Parents parents) {
   require(!open_, "the last speculative pass was not committed");
+  require(parents.empty() || (speculative && int(parents.size()) == rows), "a tree is one whole speculative pass");
+  check_parents(parents);
   const GatedDelta& l = *layer_;
   const Kernels& k = engine.kernels;
   const size_t channels = l.channels(), window = (l.taps - 1) * channels, tile_size = size_t(l.key_size) * kStateTile;
@@ -69,17 +107,32 @@ void GatedDeltaState::forward(Engine& engine, int rows, const float* qkv, const 
   spare_.deltas.resize(size_t(taped) * l.value_heads * padded);
   spare_.decays.resize(size_t(taped) * l.value_heads);
 
+  Lineage* lineage = engine.arena.take<Lineage>(rows);
+  const int copies = trace_lineage(rows, parents, speculative, lineage, engine.arena.take<int>(rows));
   const size_t keys_size = round_up(size_t(rows) * l.key_size, 16), values_size = size_t(rows) * padded;
-  const size_t each = tile_size + 2 * keys_size + 2 * values_size + round_up(3 * size_t(rows), 16);
+  const size_t windows_size = 2 * round_up(size_t(l.taps) * std::max(l.key_size, l.value_size), 16);
+  const size_t each =
+      copies * tile_size + windows_size + 2 * keys_size + 2 * values_size + round_up(3 * size_t(rows), 16);
   float* scratch = engine.arena.take<float>(each * engine.pool.threads());
 
   engine.pool.run(l.key_heads, [&](int64_t task, int thread) {
     const int key_head = int(task);
-    float *trial = scratch + thread * each, *queries = trial + tile_size, *keys = queries + keys_size;
+    float *trials = scratch + thread * each, *branch_window = trials + copies * tile_size;
+    float *queries = branch_window + windows_size, *keys = queries + keys_size;
     float *deltas = keys + keys_size, *outputs = deltas + values_size;
     float *overlaps = outputs + values_size, *decays = overlaps + rows, *betas = decays + rows;
     auto convolve = [&](int row, size_t channel, float* to, int n) {
-      k.convolve(inputs + row * channels + channel, &l.conv[channel], channels, l.taps, to, n);
+      const float *x = inputs + row * channels + channel, *weights = &l.conv[channel];
+      if (parents.empty()) {
+        k.convolve(x, weights, channels, l.taps, to, n);
+      } else {  // its ancestors' inputs lie apart, and before those come the committed ones
+        float* branch_weights = branch_window + windows_size / 2;
+        for (int tap = l.taps - 1, from = row; tap >= 0; --tap, from = from < 0 ? from - 1 : parents[from]) {
+          std::copy_n(inputs + (from + l.taps - 1) * channels + channel, n, branch_window + tap * n);
+          std::copy_n(weights + tap * channels, n, branch_weights + tap * n);
+        }
+        k.convolve(branch_window, branch_weights, n, l.taps, to, n);
+      }
       engine.round(to, n);
     };
 
@@ -113,16 +166,21 @@ void GatedDeltaState::forward(Engine& engine, int rows, const float* qkv, const 
           last = update(tape_, row, key_head, head, tile);
         }
         for (int row = 0; row < rows; ++row) {
-          // One sweep applies the row before and reads S for this one.
+          // One sweep applies the parent's update and reads S for this row.
+          auto tile_of = [&](int some) {
+            return lineage[some].copy < 0 ? state : trials + lineage[some].copy * tile_size;
+          };
+          auto delta_of = [&](int some) { return deltas + size_t(some) * padded + tile * kStateTile; };
+          const int parent = lineage[row].parent;
+          if (row)
+            last = parent < 0 ? Update{} : Update{keys + size_t(parent) * l.key_size, delta_of(parent), decays[parent]};
           const float *key = keys + size_t(row) * l.key_size, *query = queries + size_t(row) * l.key_size;
-          float *delta = deltas + size_t(row) * padded + tile * kStateTile, *output = outputs + (delta - deltas);
-          float* to = speculative && row ? trial : state;
+          float *delta = delta_of(row), *output = outputs + (delta - deltas);
           float recalled[kStateTile];
-          k.advance_tile(state, to, l.key_size, last.key ? &last : nullptr, key, query, recalled, output);
+          k.advance_tile(parent < 0 ? state : tile_of(parent), tile_of(row), l.key_size, last.key ? &last : nullptr,
+                         key, query, recalled, output);
           k.blend(betas[row], delta, -betas[row] * decays[row], recalled, kStateTile);
           k.blend(decays[row], output, overlaps[row], delta, kStateTile);
-          state = to;
-          last = {key, delta, decays[row]};
         }
       }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine.h"
+#include "tree.h"
 
 namespace mtp {
 
@@ -27,9 +27,12 @@ class GatedDeltaState {
   const GatedDelta& layer() const { return *layer_; }
   size_t bytes() const;
 
-  // Inputs are [rows, channels], [rows, value width] and twice [rows, value heads].
+  // Inputs are [rows, channels], [rows, value width] and twice [rows, value heads]. Speculative rows may have
+  // `parents`: each then continues its ancestors' updates and conv window.
   void forward(Engine& engine, int rows, const float* qkv, const float* z, const float* a, const float* b,
-               bool speculative, float* out);
+               bool speculative, float* out, Parents parents = {});
+  // Moves a path through the tape to its front, where commit() counts from.
+  void gather(Path path);
   void commit(int rows);
   // The committed S as [value heads, key size, value size], and the conv window, oldest first.
   void read(Engine& engine, float* state, float* window) const;

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .kv_types import KvTypes
+from .trees import Tree
 from .weights import Floats, Stack, Weight, round_to
 
 Array = Any  # a back end's own: activations [rows, width] of its float type, or token ids [rows]
@@ -51,10 +52,23 @@ class AttentionSpec:
     stored: KvTypes | None = None  # None for the activations' type
     score_gain: float = 1.0  # over the usual scale
     rotated_gain: float = 1.0  # on the queries' rotated dimensions; needs a query norm, unless all are rotated
+    window: int = 0  # a query sees only the keys that are nearer than this; 0 for all
+    causal: bool = True  # if not, it sees the later rows of its own call too
 
     @property
     def score_scale(self) -> float:
         return float(self.score_gain * self.size**-0.5)
+
+    def sight(self, length: int, count: int, tree: Tree | None = None) -> tuple[Ids, NDArray[np.bool_]]:
+        """The positions of the last `count` of a cache's rows, and [count, length]: which rows each of those sees."""
+        positions, base = np.arange(length, dtype=np.int32), length - len(tree or ())
+        if tree:
+            positions[base:] = base + tree.depths
+        distances = positions[-count:, None] - positions
+        seen = (distances >= 0) | (not self.causal)
+        if tree:
+            seen[:, base:] = tree.sees[-count:]
+        return positions[-count:], seen & (abs(distances) < (self.window or length))
 
     def folded(self) -> "AttentionSpec":
         """The same attention with no `rotated_gain`, which has gone into the scores' scale or the query norm."""
@@ -101,12 +115,18 @@ class GatedDeltaState(LayerState, Protocol):
     def commit(self, rows: int) -> None:
         """Keeps the first `rows` of the last pass, which was speculative."""
 
+    def gather(self, path: Sequence[int]) -> None:
+        """Moves a path through that pass's tree to the front, before `commit`."""
+
 
 class KvCache(LayerState, Protocol):
     @property
     def length(self) -> int: ...
 
     def truncate(self, length: int) -> None: ...
+
+    def gather(self, start: int, path: Sequence[int]) -> None:
+        """Moves a path through the tree of rows from `start` on to their front, before `truncate`."""
 
 
 class Ops(ABC):
@@ -259,9 +279,14 @@ class Ops(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
-        """Conv, recurrence and gated norm. After a speculative pass, `state.commit` must be called."""
+    def gated_delta(
+        self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool, tree: Tree | None = None
+    ) -> Array:
+        """Conv, recurrence and gated norm. A speculative pass may be a tree, and `state.commit` must follow it."""
 
     @abstractmethod
-    def attention(self, cache: Any, *, q: Array, k: Array, v: Array) -> Array:
-        """Norms, RoPE, causal attention and its gate. `q` may hold only the last rows."""
+    def attention(self, cache: Any, *, q: Array | None, k: Array, v: Array, tree: Tree | None = None) -> Array:
+        """Norms, RoPE, attention and its gate. `q` may hold only the last rows; with None, it only fills the cache.
+
+        A tree is of the cache's last rows: the new ones, and any speculative ones before them.
+        """

@@ -9,6 +9,7 @@ import numpy as np
 
 from mtp_kernels.kv_types import KvTypes
 from mtp_kernels.ops import Array, AttentionSpec, GatedDeltaSpec, Mlp, Moe, Ops
+from mtp_kernels.trees import Tree
 from mtp_kernels.weights import Stack
 
 from .config import ModelConfig
@@ -37,14 +38,16 @@ class Hidden(NamedTuple):
         return Hidden(self.normed[rows], self.residual[rows], taps)
 
 
-Spans = Sequence[tuple[Any, slice]]  # each sequence's state in one layer, and its rows
+Spans = Sequence[tuple[Any, slice, Tree | None]]  # each sequence's state in one layer, its rows, and their tree
 
 
 def _by_sequence(ops: Ops, mix: Callable[..., Array], spans: Spans, **inputs: Array) -> Array:
     """Mixes each sequence's tokens in turn. Nothing else is done a sequence at a time, and this reads no weights."""
-    if len(spans) == 1:
-        return mix(spans[0][0], **inputs)
-    return ops.join([mix(state, **{name: x[rows] for name, x in inputs.items()}) for state, rows in spans])
+    mixed = []
+    for state, rows, tree in spans:
+        own = inputs if len(spans) == 1 else {name: x[rows] for name, x in inputs.items()}
+        mixed.append(mix(state, **own, tree=tree) if tree else mix(state, **own))
+    return mixed[0] if len(spans) == 1 else ops.join(mixed)
 
 
 class Attention:
@@ -177,13 +180,14 @@ class Decoder:
         speculative: bool = False,
         last_only: bool = False,
         tapped: Collection[int] = (),
+        tree: Tree | None = None,
     ) -> Hidden:
         """Runs the rows through every layer.
 
         With `last_only`, every row of one sequence enters its state but only the last is finished and returned.
-        Speculative passes may follow each other only where no layer is recurrent.
+        Speculative passes may follow each other only where no layer is recurrent; a `tree` is then of all their rows.
         """
-        states, rows = state if isinstance(state, Batch) else Batch([state], [slice(0, x.shape[0])])
+        states, rows, trees = state if isinstance(state, Batch) else Batch([state], [slice(0, x.shape[0])], [tree])
         if any(each.pending for each in states) and (not speculative or any(self._recurrent)):
             raise ValueError("the last speculative pass was not committed")
         ops, eps, branch = self._ops, self._eps, self._branch
@@ -191,7 +195,7 @@ class Decoder:
         steps = zip(self._layers, self._next_norms, self._phases, strict=True)
         taps = {}
         for index, (layer, next_norm, (mixing, feeding)) in enumerate(steps):
-            spans = [(each.layers[index], some) for each, some in zip(states, rows, strict=True)]
+            spans = list(zip((each.layers[index] for each in states), rows, trees, strict=True))
             trim = last_only and layer is self._layers[-1]
             ops.enter(mixing)
             mixed = layer.mixer(normed, spans, speculative, trim)

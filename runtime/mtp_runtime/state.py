@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from mtp_kernels.trees import Tree
+
 
 class State:
     """What one sequence has left in each layer."""
@@ -13,12 +15,16 @@ class State:
         self.pending = 0  # speculative rows that await `commit`
         self._recurrent = recurrent
 
-    def commit(self, rows: int) -> None:
-        """Keeps the first `rows` speculative rows and forgets the rest."""
+    def commit(self, kept: int | Sequence[int]) -> None:
+        """Keeps that many of the speculative rows, or that path through their tree, and forgets the rest."""
+        rows = kept if isinstance(kept, int) else len(kept)
         if not 0 <= rows <= self.pending:
             raise ValueError(f"cannot commit {rows} of {self.pending} speculative rows")
         if not self.pending:
             return
+        if not isinstance(kept, int) and rows and kept[-1] != rows - 1:
+            for state, recurrent in zip(self.layers, self._recurrent, strict=True):
+                state.gather(kept) if recurrent else state.gather(self.length, kept)
         self.length, self.pending = self.length + rows, 0
         for state, recurrent in zip(self.layers, self._recurrent, strict=True):
             if recurrent:
@@ -43,3 +49,4 @@ class Batch(NamedTuple):
 
     states: Sequence[State]
     rows: Sequence[slice]
+    trees: Sequence[Tree | None]  # of all of each state's speculative rows, this pass's included; None for a chain

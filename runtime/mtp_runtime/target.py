@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from mtp_kernels.ops import Array, Handle, Ops
+from mtp_kernels.trees import Tree
 from mtp_kernels.weights import Floats
 
 from .config import ModelConfig
@@ -50,12 +51,19 @@ class Target:
         return rows
 
     def forward(
-        self, tokens: Array, state: State | Batch, speculative: bool = False, tapped: Collection[int] = ()
+        self,
+        tokens: Array,
+        state: State | Batch,
+        speculative: bool = False,
+        tapped: Collection[int] = (),
+        tree: Tree | None = None,
     ) -> Hidden:
         """The tokens' hidden states. After a speculative pass, each state's `commit(n)` must say how many to keep."""
         self.ops.enter("lm_head")  # the embedding is charged with it
         x, factor = self.embed(self.embedding, tokens), self.config.multipliers.embedding
-        return self._decoder(x if factor == 1 else self.ops.scale(x, factor), state, speculative, tapped=tapped)
+        return self._decoder(
+            x if factor == 1 else self.ops.scale(x, factor), state, speculative, tapped=tapped, tree=tree
+        )
 
     def _output(self, operation: Callable[[Array, Handle], Array], hidden: Hidden) -> Array:
         self.ops.enter("lm_head")

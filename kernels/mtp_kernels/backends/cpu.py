@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .. import _native  # type: ignore[attr-defined]
 from ..ops import PHASES, Array, AttentionSpec, Cost, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops, Shortlist
+from ..trees import Tree
 from ..weights import PACKED_GGUF_TYPES, Floats, MinifloatWeight, Stack, Weight, matrices, parts
 
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}
@@ -100,7 +101,15 @@ class NativeOps(Ops):
         norms = [np.empty(0, np.float32) if norm is None else norm for norm in (spec.query_norm, spec.key_norm)]
         sizes = (spec.heads, spec.kv_heads, spec.size)
         layer = _native.Attention(
-            *sizes, spec.gated, spec.interleaved, spec.eps, *norms, spec.frequencies, spec.score_gain
+            *sizes,
+            spec.gated,
+            spec.interleaved,
+            spec.eps,
+            *norms,
+            spec.frequencies,
+            spec.score_gain,
+            spec.window,
+            spec.causal,
         )
         return layer, *(spec.stored or (self.dtype, self.dtype))
 
@@ -167,11 +176,13 @@ class NativeOps(Ops):
         gate = None if shared is None else self.linear(x, weights.shared_gate)
         return self._engine.mix_experts(shares, results, shared, gate)
 
-    def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
-        return self._engine.gated_delta(state, qkv, z, a, b, speculative)
+    def gated_delta(
+        self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool, tree: Tree | None = None
+    ) -> Array:
+        return self._engine.gated_delta(state, qkv, z, a, b, speculative, tree.parents if tree else ())
 
-    def attention(self, cache: Any, *, q: Array, k: Array, v: Array) -> Array:
-        return self._engine.attention(cache, q, k, v)
+    def attention(self, cache: Any, *, q: Array | None, k: Array, v: Array, tree: Tree | None = None) -> Array:
+        return self._engine.attention(cache, q, k, v, tree.parents if tree else ())
 
     def read_all(self, data: NDArray[np.uint8]) -> None:
         """Reads every byte on all threads and does nothing else: the bandwidth limit."""

@@ -4,6 +4,7 @@ In float32 it is the reference for the other back ends. It is also `cpu`'s slow 
 extension could not be compiled; working by rows keeps that path batch-invariant too.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from ..kv_types import as_stored
 from ..ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops
+from ..trees import Tree
 from ..weights import Floats, Stack, Weight, matrices, round_to
 
 _DECODED_BYTES = 2**30  # weights are kept decoded up to this total, and decoded at each use beyond it
@@ -34,6 +36,9 @@ class _GatedDeltaState:
     spec: GatedDeltaSpec
     history: list[tuple[Floats, Floats]]  # (S, conv window) after 0, 1, 2... uncommitted rows
 
+    def gather(self, path: Sequence[int]) -> None:
+        self.history = [self.history[row + 1] for row in (-1, *path)]
+
     def commit(self, rows: int) -> None:
         self.history = [self.history[rows]]
 
@@ -53,6 +58,10 @@ class _KvCache:
     @property
     def length(self) -> int:
         return len(self.keys)
+
+    def gather(self, start: int, path: Sequence[int]) -> None:
+        for held in (self.keys, self.values):
+            held[start : start + len(path)] = [held[start + row] for row in path]
 
     def truncate(self, length: int) -> None:
         del self.keys[length:], self.values[length:]
@@ -145,12 +154,14 @@ class ReferenceOps(Ops):
             results[rows, ranks] = self.mlp(x[rows], Mlp(*([stack[expert]] for stack in weights.experts)))
         return self.mix_experts(x, weights, weights.shared and self.mlp(x, weights.shared), shares, results)
 
-    def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
+    def gated_delta(
+        self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool, tree: Tree | None = None
+    ) -> Array:
         spec: GatedDeltaSpec = state.spec
         key_width = spec.key_heads * spec.key_size
         outputs = []
         for row in range(len(qkv)):
-            memory, window = state.history[-1]
+            memory, window = state.history[tree.parents[row] + 1 if tree else -1]
             window = np.concatenate([window, qkv[row : row + 1]])
             mixed = (window * spec.conv.T).sum(0)
             q, k, v = np.split(self._round(mixed * _sigmoid(mixed)), [key_width, 2 * key_width])
@@ -172,19 +183,22 @@ class ReferenceOps(Ops):
         heads[:, left], heads[:, right] = turned.real, turned.imag
         return self._round(heads)
 
-    def attention(self, cache: Any, *, q: Array, k: Array, v: Array) -> Array:
+    def attention(self, cache: Any, *, q: Array | None, k: Array, v: Array, tree: Tree | None = None) -> Array:
         spec: AttentionSpec = cache.spec
         key_type, value_type = spec.stored or (self.dtype, self.dtype)
-        for key, value in zip(k, v, strict=True):
-            placed = self._place(spec, key.reshape(-1, spec.size), spec.key_norm, cache.length)
+        positions, seen = spec.sight(cache.length + len(k), len(k), tree)
+        for key, value, position in zip(k, v, positions.tolist(), strict=True):
+            placed = self._place(spec, key.reshape(-1, spec.size), spec.key_norm, position)
             cache.keys.append(as_stored(placed, key_type))
             cache.values.append(as_stored(value.reshape(-1, spec.size), value_type))
+        if q is None:
+            return None
         keys, values = self.read_state(cache)
         outputs = []
-        for position, row in enumerate(q.reshape(len(q), spec.heads, -1), cache.length - len(q)):
-            query = self._place(spec, row[:, : spec.size], spec.query_norm, position)
+        for at, row in enumerate(q.reshape(len(q), spec.heads, -1), len(k) - len(q)):
+            query = self._place(spec, row[:, : spec.size], spec.query_norm, int(positions[at]))
             query[:, : 2 * len(spec.frequencies)] *= spec.rotated_gain
-            scores = query.reshape(spec.kv_heads, -1, spec.size) @ keys[:, : position + 1].mT * spec.score_scale
-            mixed = (_softmax(scores) @ values[:, : position + 1]).reshape(spec.heads, -1)
+            scores = query.reshape(spec.kv_heads, -1, spec.size) @ keys.compress(seen[at], 1).mT * spec.score_scale
+            mixed = (_softmax(scores) @ values.compress(seen[at], 1)).reshape(spec.heads, -1)
             outputs.append((mixed * _sigmoid(row[:, spec.size :]) if spec.gated else mixed).ravel())
         return self._round(outputs)

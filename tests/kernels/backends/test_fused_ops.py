@@ -1,5 +1,7 @@
 """The fused operations of each back end against the NumPy reference, on awkward sizes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,9 @@ from environment import needs_mlx
 from mtp_kernels.backends import make_ops
 from mtp_kernels.backends.cpu import NativeOps, simd_targets
 from mtp_kernels.backends.reference import ReferenceOps
+from mtp_kernels.kv_types import KvTypes
 from mtp_kernels.ops import AttentionSpec, GatedDeltaSpec, Mlp, Moe
+from mtp_kernels.trees import Tree
 from mtp_kernels.weights import Weight
 from weights import random_weight, relative_error
 
@@ -67,6 +71,44 @@ def test_attention_across_pages_and_truncation(ops, size, pairs, qwen):
         yield from ops.read_state(cache)
 
     assert agree(ops, scenario)
+
+
+@pytest.mark.parametrize(("window", "causal"), [(0, False), (7, True), (300, True), (5, False)])
+def test_attention_with_a_window_or_a_whole_block_is_torch_s(target, window, causal):
+    torch = pytest.importorskip("torch")
+    ops = make_ops("mlx", "float32") if target == "mlx" else NativeOps("float32", 3, False, target)
+    rng, spec = np.random.default_rng(0), AttentionSpec(4, 2, 16, False, False, 1e-6, None, None, np.float32([1e-30]))
+    q, k, v = noise(rng, 20, 64), noise(rng, 520, 32), noise(rng, 520, 32)
+    distances = torch.arange(500, 520)[:, None] - torch.arange(520)
+    mask = (distances.abs() < (window or 520)) & ((distances >= 0) | (not causal))
+    heads = [torch.tensor(x).unflatten(1, (-1, 16)).transpose(0, 1) for x in (q, k, v)]
+    wanted = torch.nn.functional.scaled_dot_product_attention(*heads, mask, enable_gqa=True).transpose(0, 1).flatten(1)
+    for each in (ops, ReferenceOps()):
+        cache = each.kv_cache(each.attention_layer(replace(spec, window=window, causal=causal)))
+        each.attention(cache, q=None, k=each.activations(k[:500]), v=each.activations(v[:500]))
+        found = each.attention(cache, q=each.activations(q), k=each.activations(k[500:]), v=each.activations(v[500:]))
+        assert relative_error(each.read_floats(found), wanted.numpy()) < 1e-5
+
+
+@pytest.mark.parametrize("simd", simd_targets())
+@pytest.mark.parametrize(("stored", "window"), [("bfloat16", 0), ("q8_0", 0), ("turbo4", 0), ("q4_0", 3)])
+def test_a_tree_that_straddles_a_page_has_the_bits_of_each_path(simd, stored, window):
+    ops, rng = NativeOps("bfloat16", 3, True, simd), np.random.default_rng(0)
+    spec = AttentionSpec(6, 2, 32, False, False, 1e-6, None, None, np.float32([0.3, 0.01]), KvTypes(stored, stored))
+    cache = ops.kv_cache(ops.attention_layer(replace(spec, window=window)))
+    ops.attention(cache, q=None, k=noise(rng, 253, 64), v=noise(rng, 253, 64))
+    tree = Tree([rng.integers(max(-1, row - 6), row) for row in range(24)])
+    q, k, v, whole = noise(rng, 24, 192), noise(rng, 24, 64), noise(rng, 24, 64), cache.copy()
+    passes = [(slice(5), Tree(tree.parents[:5])), (slice(5, 24), tree)]
+    found = np.concatenate(
+        [ops.attention(whole, q=q[some], k=k[some], v=v[some], tree=so_far) for some, so_far in passes]
+    )
+    for path in map(list, tree.paths):
+        alone, kept = cache.copy(), whole.copy()
+        assert (ops.attention(alone, q=q[path], k=k[path], v=v[path]) == found[path]).all()
+        kept.gather(253, path)
+        kept.truncate(253 + len(path))
+        np.testing.assert_array_equal(ops.read_state(kept), ops.read_state(alone))
 
 
 @pytest.mark.parametrize("encoding", ["bfloat16", "affine5", "Q4_0"])

@@ -1,6 +1,7 @@
 """Keys or values on MLX, as floats or packed. Packed ones are decoded, a layer at a time, for each pass."""
 
 import copy
+from collections.abc import Sequence
 
 import mlx.core as mx
 
@@ -104,6 +105,11 @@ class Store:
                 room = mx.zeros((*new.shape[:2], more + -more % _STEP, new.shape[3]), new.dtype)
                 self.arrays[index] = held = mx.concatenate([held, room], axis=2)
             held[:, :, start:end] = new
+
+    def gather(self, start: int, path: Sequence[int]) -> None:
+        slots = mx.array([start + row for row in path])
+        for held in self.arrays:
+            held[:, :, start : start + len(path)] = held[:, :, slots]
 
     def read(self, end: int) -> Array:
         return self.codec.decode([array[:, :, :end] for array in self.arrays])

@@ -1,12 +1,14 @@
 """Gated DeltaNet and attention on MLX, with their state."""
 
 import copy
+from collections.abc import Sequence
 from functools import partial
 
 import mlx.core as mx
 from mlx_lm.models.gated_delta import gated_delta_update
 
 from ...ops import Array, AttentionSpec, GatedDeltaSpec
+from ...trees import Tree
 from ...weights import Floats, round_to
 from .kv import Store, codec
 
@@ -57,7 +59,7 @@ class GatedDeltaState:
         self.layer = layer
         self.memory = mx.zeros((1, spec.value_heads, spec.value_size, spec.key_size), mx.float32)
         self.window = mx.zeros((spec.conv.shape[1] - 1, spec.conv.shape[0]), layer.conv.dtype)
-        self._tape: tuple[Array, list[Array], Array] | None = None
+        self._tape: tuple[Array, list[Array], Array | None] | None = None
 
     def arrays(self) -> list[Array]:
         return [self.memory, self.window]
@@ -72,10 +74,24 @@ class GatedDeltaState:
         outputs, memory = gated_delta_update(*inputs, self.layer.a_log, self.layer.dt_bias, self.memory)
         return outputs, memory
 
-    def forward(self, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
-        spec, rows = self.layer.spec, qkv.shape[0]
+    def _recur_by_branch(self, inputs: list[Array], tree: Tree) -> Array:
+        """The rows' outputs, from a batch of the paths to the tree's leaves, each padded with its own leaf."""
+        inner, length = set(tree.parents), int(tree.depths.max()) + 1
+        paths = [path + path[-1:] * (length - len(path)) for path in tree.paths if path[-1] not in inner]
+        flat, picked = [row for path in paths for row in path], mx.array(paths)
+        memory = mx.broadcast_to(self.memory, (len(paths), *self.memory.shape[1:]))
+        outputs, _ = gated_delta_update(*(x[0][picked] for x in inputs), self.layer.a_log, self.layer.dt_bias, memory)
+        return outputs.flatten(0, 1)[mx.array([flat.index(row) for row in range(len(tree))])]
+
+    def forward(self, qkv: Array, z: Array, a: Array, b: Array, speculative: bool, tree: Tree | None) -> Array:
+        spec, rows, before = self.layer.spec, qkv.shape[0], self.window.shape[0]
         conv_inputs = mx.concatenate([self.window, qkv])
-        mixed = _silu(mx.conv1d(conv_inputs[None], self.layer.conv, groups=qkv.shape[1]))
+        windows = conv_inputs[None]
+        if tree:
+            windows = conv_inputs[
+                mx.array([[*range(-before, 0), *path][-before - 1 :] for path in tree.paths]) + before
+            ]
+        mixed = _silu(mx.conv1d(windows, self.layer.conv, groups=qkv.shape[1]))
         key_width = spec.key_heads * spec.key_size
         q, k, v = mx.split(mixed, [key_width, 2 * key_width], axis=-1)
         # An RMS norm is an L2 norm times the root of the size.
@@ -84,18 +100,24 @@ class GatedDeltaState:
         if spec.tiled:
             q, k = (mx.tile(t, (1, 1, spec.value_heads // spec.key_heads, 1)) for t in (q, k))
         inputs = [q, k, v.reshape(1, rows, -1, spec.value_size), a[None], b[None]]
-        outputs, memory = self._recur(inputs)
+        outputs, memory = (self._recur_by_branch(inputs, tree), None) if tree else self._recur(inputs)
         self._tape = (conv_inputs, inputs, memory)
         if not speculative:
             self.commit(rows)
         return silu_gate(z, rms_norm(outputs, self.layer.norm, spec.eps).reshape(rows, -1))
+
+    def gather(self, path: Sequence[int]) -> None:
+        assert self._tape is not None
+        conv_inputs, inputs, _ = self._tape
+        before, picked = self.window.shape[0], mx.array(list(path))
+        self._tape = (mx.concatenate([self.window, conv_inputs[picked + before]]), [x[:, picked] for x in inputs], None)
 
     def commit(self, rows: int) -> None:
         assert self._tape is not None
         conv_inputs, inputs, final = self._tape
         self._tape = None
         self.window = mx.contiguous(conv_inputs[rows : rows + self.window.shape[0]])
-        if rows == inputs[0].shape[1]:
+        if final is not None and rows == inputs[0].shape[1]:
             self.memory = final
         elif rows:
             _, self.memory = self._recur([array[:, :rows] for array in inputs])
@@ -111,11 +133,12 @@ class AttentionLayer:
         self.periods = mx.array(1 / spec.frequencies)  # what MLX calls `freqs`
         self.codecs = [codec(name, spec.size) for name in spec.stored or (dtype, dtype)]
 
-    def place(self, heads: Array, gamma: Array | None, position: int) -> Array:
-        """[rows, heads, size] to [1, heads, rows, size], normed and rotated."""
+    def place(self, heads: Array, gamma: Array | None, position: int | Array) -> Array:
+        """[rows, heads, size] to [1, heads, rows, size], normed and rotated. It takes the first position, or each."""
         heads = heads if gamma is None else rms_norm(heads, gamma, self.spec.eps)
-        return mx.fast.rope(
-            heads.swapaxes(0, 1)[None],
+        consecutive = isinstance(position, int)
+        turned = mx.fast.rope(
+            heads.swapaxes(0, 1)[None] if consecutive else heads[:, :, None],
             2 * self.periods.size,
             traditional=self.spec.interleaved,
             base=None,
@@ -123,6 +146,7 @@ class AttentionLayer:
             offset=position,
             freqs=self.periods,
         )
+        return turned if consecutive else turned.swapaxes(0, 2)
 
 
 class KvCache:
@@ -137,6 +161,10 @@ class KvCache:
     def truncate(self, length: int) -> None:
         self.length = length
 
+    def gather(self, start: int, path: Sequence[int]) -> None:
+        self.keys.gather(start, path)
+        self.values.gather(start, path)
+
     def copy(self) -> "KvCache":
         other = copy.copy(self)
         other.keys, other.values = self.keys.copy(), self.values.copy()
@@ -145,19 +173,30 @@ class KvCache:
     def allocations(self) -> dict[int, int]:
         return {id(array): array.nbytes for array in self.arrays()}
 
-    def forward(self, q: Array, k: Array, v: Array) -> Array:
+    def forward(self, q: Array | None, k: Array, v: Array, tree: Tree | None) -> Array:
         layer, spec = self.layer, self.layer.spec
-        start, end, count = self.length, self.length + k.shape[0], q.shape[0]
-        self.keys.write(start, layer.place(k.reshape(-1, spec.kv_heads, spec.size), layer.key_norm, start))
+        start, end = self.length, self.length + k.shape[0]
+
+        def position(rows: int) -> int | Array:
+            return mx.array(end - len(tree) + tree.depths[-rows:]) if tree else end - rows
+
+        keys = layer.place(k.reshape(-1, spec.kv_heads, spec.size), layer.key_norm, position(k.shape[0]))
+        self.keys.write(start, keys)
         self.values.write(start, v.reshape(-1, spec.kv_heads, spec.size).swapaxes(0, 1)[None])
         self.length = end
+        if q is None:
+            return None
 
+        count = q.shape[0]
         q = q.reshape(count, spec.heads, -1)
-        queries = self.keys.codec.rotate(layer.place(q[..., : spec.size], layer.query_norm, end - count))
+        queries = self.keys.codec.rotate(layer.place(q[..., : spec.size], layer.query_norm, position(count)))
+        mask = mx.array(spec.sight(end, count, tree)[1]) if tree or spec.window or not spec.causal else None
         queries, keys, values = (x.astype(q.dtype) for x in (queries, self.keys.read(end), self.values.read(end)))
         step, tiles = max(16, _MOST_SCORES // end), list[Array]()
         for first in range(0, count, step):
-            some, seen = queries[:, :, first : first + step], min(end, end - count + first + step)
+            some = queries[:, :, first : first + step]
+            seen = min(end, end - count + first + step) if mask is None else end
+            causal = "causal" if some.shape[2] > 1 else None
             if tiles:
                 mx.eval(tiles[-1])  # so that two tiles' scores are never held together
             tiles.append(
@@ -166,7 +205,7 @@ class KvCache:
                     keys[:, :, :seen],
                     values[:, :, :seen],
                     scale=spec.score_scale,
-                    mask="causal" if some.shape[2] > 1 else None,
+                    mask=causal if mask is None else mask[first : first + step],
                 )
             )
         mixed = self.values.codec.rotate(mx.concatenate(tiles, axis=2), back=True).astype(q.dtype)[0].swapaxes(0, 1)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...errors import MtpError
 from ...ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops
+from ...trees import Tree
 from ...weights import Floats, Stack
 from . import mixers
 from .weights import device_matrix
@@ -161,8 +162,10 @@ class MlxOps(Ops):
             results = results[mx.argsort(order)]
         return self.mix_experts(x, weights, weights.shared and self.mlp(x, weights.shared), shares, results)
 
-    def gated_delta(self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool) -> Array:
-        return state.forward(qkv, z, a, b, speculative)
+    def gated_delta(
+        self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool, tree: Tree | None = None
+    ) -> Array:
+        return state.forward(qkv, z, a, b, speculative, tree)
 
-    def attention(self, cache: Any, *, q: Array, k: Array, v: Array) -> Array:
-        return cache.forward(q, k, v)
+    def attention(self, cache: Any, *, q: Array | None, k: Array, v: Array, tree: Tree | None = None) -> Array:
+        return cache.forward(q, k, v, tree)
