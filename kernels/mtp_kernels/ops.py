@@ -162,6 +162,10 @@ class Ops(ABC):
 
     # Loading.
 
+    def loading(self, release: Callable[[NDArray[Any]], None]) -> AbstractContextManager[None]:
+        """Surrounds the loading of a model. A back end that copies weights calls `release` on each part that it has."""
+        return nullcontext()
+
     @abstractmethod
     def matrix(self, weight: Stack) -> Handle: ...
 

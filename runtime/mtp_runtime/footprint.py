@@ -42,7 +42,8 @@ def is_expanded(weight: Weight, backend: str) -> bool:
 
 def loaded_bytes(weight: Weight, backend: str, dtype: str) -> int:
     if bits := BACKENDS[backend].repacked_bits.get(weight.encoding):
-        return math.prod(weight.shape) * bits // 8
+        count, group = math.prod(weight.shape), BACKENDS[backend].repacked_groups.get(weight.encoding)
+        return count * bits // 8 + (2 * FLOAT_TYPES[dtype].itemsize * count // group if group else 0)
     cast = weight.is_float and not BACKENDS[backend].maps_weights
     return (
         math.prod(weight.shape) * FLOAT_TYPES[dtype].itemsize if cast or is_expanded(weight, backend) else weight.nbytes
@@ -121,10 +122,24 @@ def streaming_advice(checkpoint: Checkpoint, backend: str, dtype: str, limit: in
     return None
 
 
+def leaner_backend(checkpoint: Checkpoint, backend: str, dtype: str, slots: int | None, room: int) -> str | None:
+    """If the weights take over `room` bytes on that back end, another that holds them in less, and fits in memory."""
+    needed = weight_bytes(checkpoint, backend, dtype, slots)
+    if needed + (state := state_bytes(checkpoint, dtype, 1)) <= room:
+        return None
+    sizes = {name: weight_bytes(checkpoint, name, dtype, slots) for name in BACKENDS if BACKENDS[name].maps_weights}
+    return next((name for name, size in sizes.items() if size < needed and size + state <= memory_limit()), None)
+
+
 def refuse_oversized(checkpoint: Checkpoint, backend: str, dtype: str, slots: int | None = None) -> None:
     needed, limit = weight_bytes(checkpoint, backend, dtype, slots) + state_bytes(checkpoint, dtype, 1), memory_limit()
     if needed > limit:
-        fixes = (streaming_advice(checkpoint, backend, dtype, limit), expansion_notice(checkpoint, backend, dtype))
+        leaner = leaner_backend(checkpoint, backend, dtype, slots, limit)
+        fixes = (
+            leaner and f"it fits with --backend {leaner}",
+            streaming_advice(checkpoint, backend, dtype, limit),
+            expansion_notice(checkpoint, backend, dtype),
+        )
         fix = "; ".join(filter(None, fixes)) or "use a smaller quantization or a larger machine"
         raise MtpError(
             f"{checkpoint.path} needs {size_text(needed)} of memory on {backend}, "

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 # that something else has already cached in small pages, whose address translation can halve a virtual machine's speed.
 READ_IN = (14, 22, 25) if sys.platform == "linux" else (mmap.MADV_WILLNEED,)
 RELEASE = (mmap.MADV_DONTNEED,)
+_HUGE_PAGE = 2**21
 
 
 class Place(NamedTuple):
@@ -53,3 +54,10 @@ def advise(places: Iterable[Place], advice: Iterable[int]) -> None:
         for number in advice:
             with contextlib.suppress(OSError, ValueError):  # older kernels know only some of it; a place may be empty
                 place.mapping.madvise(number, start, place.end - start)
+
+
+def release(array: NDArray[Any]) -> None:
+    """Takes a mapped array out of resident memory, with the neighbouring pages that reading it may have mapped."""
+    if place := place_of(array):
+        start, end = place.start - place.start % _HUGE_PAGE, place.end + -place.end % _HUGE_PAGE
+        advise([place._replace(start=start, end=min(end, len(place.mapping)))], RELEASE)

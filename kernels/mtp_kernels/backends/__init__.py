@@ -2,16 +2,20 @@
 
 import os
 import platform
+import re
+import subprocess
 import sys
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import MtpError, MtpWarning
 from ..ops import Ops
 from ..weights import MINIFLOATS, PACKED_GGUF_TYPES
+from .mlx import CARRIED
 from .reference import ReferenceOps
 
 
@@ -22,6 +26,7 @@ class Capabilities:
     maps_weights: bool  # it reads the checkpoint's own pages, and holds no copy
     packed_types: tuple[str, ...]  # the encodings that it has kernels for, beside floats and affine
     repacked_bits: Mapping[str, int]  # bits per weight, for those of them that it holds in a wider packed form
+    repacked_groups: Mapping[str, int] = field(default_factory=dict)  # weights to a further two floats of the dtype
     batch_invariant: bool  # a row has the same bits whatever its block, batch, chunk or thread count
     has_threads: bool
     quantizes_activations: bool  # it can, for packed weights
@@ -42,8 +47,9 @@ BACKENDS = {
     ),
     "mlx": Capabilities(
         maps_weights=False,
-        packed_types=tuple(MINIFLOATS),
-        repacked_bits={},
+        packed_types=(*CARRIED, "MXFP4", *MINIFLOATS),
+        repacked_bits={name: layout.bits for name, layout in CARRIED.items()},
+        repacked_groups={name: layout.group for name, layout in CARRIED.items()},
         batch_invariant=False,
         has_threads=False,
         quantizes_activations=False,
@@ -53,21 +59,40 @@ BACKENDS = {
 }
 
 
-def choose_backend(name: str | None) -> str:
-    if name is None:
-        apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
-        return "mlx" if apple_silicon and find_spec("mlx") else "cpu"
-    if name.lower() not in BACKENDS:
-        raise MtpError(f"unknown back end {name!r}; use cpu or mlx")
+def parse_device(name: str) -> str:
+    if name.lower() not in ("cpu", "gpu"):
+        raise MtpError(f"unknown device {name!r:.40}; use cpu or gpu")
     return name.lower()
 
 
+def choose_backend(name: str | None, device: str | None = None) -> str:
+    """The back end of that name, or else the default, which for a GPU is the one that can use it."""
+    if name is None:
+        apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
+        return "mlx" if device == "gpu" or (apple_silicon and find_spec("mlx")) else "cpu"
+    if name.lower() not in BACKENDS:
+        raise MtpError(f"unknown back end {name!r}; use cpu or mlx")
+    if device == "gpu" and not BACKENDS[name.lower()].uses_gpu:
+        raise MtpError(f"the {name.lower()} back end cannot use a GPU; use --backend mlx, or drop --device gpu")
+    return name.lower()
+
+
+def _performance_cores() -> int:
+    """A Mac's cores that are not efficiency cores, or 0 if it does not say. Some chips have two faster kinds."""
+    with suppress(OSError, subprocess.SubprocessError):
+        listed = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, text=True, timeout=10).stdout
+        slow = re.findall(r"hw\.perflevel(\d+)\.name: Efficiency", listed)
+        counts = re.findall(r"hw\.perflevel(\d+)\.physicalcpu: (\d+)", listed)
+        return sum(int(count) for level, count in counts if level not in slow)
+    return 0
+
+
 def default_threads() -> int:
-    """The physical cores that this process may use, within its container's CPU quota."""
+    """The physical cores that this process may use, within its container's CPU quota. On a Mac, the fast ones."""
     if sys.platform != "linux":
         import psutil
 
-        return int(psutil.cpu_count(logical=False) or 1)
+        return _performance_cores() or int(psutil.cpu_count(logical=False) or 1)
     cores = set()
     for cpu in os.sched_getaffinity(0):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -77,14 +102,15 @@ def default_threads() -> int:
     return len(cores) if quota == "max" else max(1, min(len(cores), int(quota) // int(period)))
 
 
-def make_ops(backend: str, dtype: str, threads: int | None = None, quantize_activations: bool = True) -> Ops:
-    threads = threads or default_threads()
+def make_ops(
+    backend: str, dtype: str, threads: int | None = None, quantize_activations: bool = True, device: str | None = None
+) -> Ops:
     if backend == "mlx":
         try:
             from .mlx.ops import MlxOps
         except ImportError as error:
             raise MtpError(f"MLX cannot be imported here ({error}); install mlx-lm or use --backend cpu") from error
-        return MlxOps(dtype)
+        return MlxOps(dtype, device)
     try:
         from .cpu import NativeOps
     except ImportError:
@@ -96,4 +122,4 @@ def make_ops(backend: str, dtype: str, threads: int | None = None, quantize_acti
             stacklevel=2,
         )
         return ReferenceOps(dtype)
-    return NativeOps(dtype, threads, quantize_activations and dtype != "float32")
+    return NativeOps(dtype, threads or default_threads(), quantize_activations and dtype != "float32")

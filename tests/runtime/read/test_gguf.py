@@ -1,6 +1,5 @@
 """GGUF files as we write them, as other converters arrange them, and as llama.cpp reads them."""
 
-import re
 import subprocess
 import warnings
 from pathlib import Path
@@ -184,7 +183,7 @@ def test_a_heads_own_output_matrix_is_used(moe, tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_type_stays_packed_or_runs_with_a_notice(moe, tmp_path, backend):
+def test_a_type_stays_packed(moe, tmp_path, backend):
     kind = gguf.GGMLQuantizationType.Q5_1
 
     def pack(tensors):
@@ -198,8 +197,7 @@ def test_a_type_stays_packed_or_runs_with_a_notice(moe, tmp_path, backend):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = mtp.load(rewrite(moe, tmp_path / "p.gguf", pack), backend=backend, dtype="float32")
-    notices = [w for w in caught if re.search(r"has no kernel for Q5_1.*need \d+\.\d MB of memory", str(w.message))]
-    assert len(notices) == (backend == "mlx")
+    assert not [w for w in caught if "has no kernel" in str(w.message)]
     np.testing.assert_allclose(model.logits(IDS), mtp.load(decoded, backend="cpu").logits(IDS), atol=2e-4)
 
 

@@ -1,4 +1,4 @@
-"""Keys or values on MLX, as floats or packed. Packed ones are decoded, a layer at a time, for each pass."""
+"""Keys or values on MLX, as floats or packed."""
 
 import copy
 from collections.abc import Sequence
@@ -8,7 +8,12 @@ import mlx.core as mx
 from ...kv_types import BLOCK, CODE_BITS, LEVELS, ROTATED, rotation
 from ...ops import Array
 
-_STEP = 256
+_STEP = 256  # rows
+
+
+def whole_steps(rows: int) -> int:
+    """That many rows, rounded up. MLX can reuse a freed buffer only for an array that is no larger."""
+    return rows + -rows % _STEP
 
 
 def _bit_stream(codes: Array, bits: int) -> Array:
@@ -18,6 +23,7 @@ def _bit_stream(codes: Array, bits: int) -> Array:
 
 
 class FloatCodec:
+    has_products = False  # MLX multiplies by it without decoding it
     _rotation: Array | None = None
 
     def __init__(self, name: str) -> None:
@@ -33,9 +39,16 @@ class FloatCodec:
     def decode(self, arrays: list[Array]) -> Array:
         return arrays[0]
 
+    def product(self, x: Array, arrays: list[Array], dtype: mx.Dtype, *, transpose: bool) -> Array:
+        """x times the stored vectors, in `dtype` or wider."""
+        vectors = self.decode(arrays).astype(dtype)
+        return x.astype(dtype) @ (vectors.swapaxes(-1, -2) if transpose else vectors)
+
 
 class _BlockCodec(FloatCodec):
     """GGUF's q8_0 or q4_0, rotated or not."""
+
+    has_products = True
 
     def __init__(self, name: str, size: int) -> None:
         self._rotation = mx.array(rotation(size)) if name in ROTATED else None
@@ -51,9 +64,15 @@ class _BlockCodec(FloatCodec):
         codes = mx.clip(codes, 0, 2**self._bits - 1).reshape(x.shape)
         return [_bit_stream(codes, self._bits), scales[..., 0].astype(mx.float16)]
 
-    def decode(self, arrays: list[Array]) -> Array:
+    def _affine(self, arrays: list[Array]) -> list[Array]:
         scales = arrays[1].astype(mx.float32)
-        return mx.dequantize(arrays[0], scales, -self._zero * scales, group_size=BLOCK, bits=self._bits)
+        return [arrays[0], scales, -self._zero * scales]
+
+    def decode(self, arrays: list[Array]) -> Array:
+        return mx.dequantize(*self._affine(arrays), group_size=BLOCK, bits=self._bits)
+
+    def product(self, x: Array, arrays: list[Array], dtype: mx.Dtype, *, transpose: bool) -> Array:
+        return mx.quantized_matmul(x, *self._affine(arrays), transpose=transpose, group_size=BLOCK, bits=self._bits)
 
 
 class _TurboCodec(FloatCodec):
@@ -102,7 +121,7 @@ class Store:
             held = self.arrays[index]
             if end > held.shape[2]:
                 more = max(end - held.shape[2], end // 8)
-                room = mx.zeros((*new.shape[:2], more + -more % _STEP, new.shape[3]), new.dtype)
+                room = mx.zeros((*new.shape[:2], whole_steps(more), new.shape[3]), new.dtype)
                 self.arrays[index] = held = mx.concatenate([held, room], axis=2)
             held[:, :, start:end] = new
 
@@ -111,8 +130,14 @@ class Store:
         for held in self.arrays:
             held[:, :, start : start + len(path)] = held[:, :, slots]
 
-    def read(self, end: int) -> Array:
-        return self.codec.decode([array[:, :, :end] for array in self.arrays])
+    def first(self, rows: int) -> list[Array]:
+        return [array[:, :, :rows] for array in self.arrays]
+
+    def read(self, end: int, dtype: mx.Dtype = mx.float32) -> Array:
+        """The first `end` vectors. If they must be converted, whole steps of them are."""
+        if self.arrays[0].dtype == dtype:
+            return self.arrays[0][:, :, :end]
+        return self.codec.decode(self.first(whole_steps(end))).astype(dtype)[:, :, :end]
 
     def copy(self) -> "Store":
         """A copy with arrays of its own, as `write` changes them in place."""

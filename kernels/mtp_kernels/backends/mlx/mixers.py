@@ -10,9 +10,9 @@ from mlx_lm.models.gated_delta import gated_delta_update
 from ...ops import Array, AttentionSpec, GatedDeltaSpec
 from ...trees import Tree
 from ...weights import Floats, round_to
-from .kv import Store, codec
-
-_MOST_SCORES = 2**21  # per head at a time, where MLX has no fused kernel and builds them all
+from .attention import attend
+from .kv import Store, codec, whole_steps
+from .memory import ALLOCATOR
 
 
 def device_gamma(values: Floats, dtype: str) -> Array:
@@ -50,7 +50,9 @@ class GatedDeltaLayer:
         self.a_log = mx.log(-mx.array(spec.decay_rate))
         self.dt_bias = mx.array(spec.dt_bias)
         self.norm = device_gamma(spec.norm, dtype)
-        mx.eval(self.conv, self.a_log)
+        # An RMS norm is an L2 norm times the root of the size. The queries also take the scores' scale.
+        self.gains = [mx.full(spec.key_size, spec.key_size**power, self.conv.dtype) for power in (-1, -0.5)]
+        mx.eval(self.conv, self.a_log, self.gains)
 
 
 class GatedDeltaState:
@@ -94,9 +96,10 @@ class GatedDeltaState:
         mixed = _silu(mx.conv1d(windows, self.layer.conv, groups=qkv.shape[1]))
         key_width = spec.key_heads * spec.key_size
         q, k, v = mx.split(mixed, [key_width, 2 * key_width], axis=-1)
-        # An RMS norm is an L2 norm times the root of the size.
-        q, k = (mx.fast.rms_norm(t.reshape(1, rows, -1, spec.key_size), None, 1e-6 / spec.key_size) for t in (q, k))
-        q, k = q / spec.key_size, k * spec.key_size**-0.5
+        q, k = (
+            mx.fast.rms_norm(heads.reshape(1, rows, -1, spec.key_size), gains, 1e-6 / spec.key_size)
+            for heads, gains in zip((q, k), self.layer.gains, strict=True)
+        )
         if spec.tiled:
             q, k = (mx.tile(t, (1, 1, spec.value_heads // spec.key_heads, 1)) for t in (q, k))
         inputs = [q, k, v.reshape(1, rows, -1, spec.value_size), a[None], b[None]]
@@ -184,29 +187,14 @@ class KvCache:
         self.keys.write(start, keys)
         self.values.write(start, v.reshape(-1, spec.kv_heads, spec.size).swapaxes(0, 1)[None])
         self.length = end
+        if whole_steps(start) != whole_steps(end):
+            ALLOCATOR.clear_cache()  # the buffers of the last step are too small from here on
         if q is None:
             return None
 
         count = q.shape[0]
         q = q.reshape(count, spec.heads, -1)
-        queries = self.keys.codec.rotate(layer.place(q[..., : spec.size], layer.query_norm, position(count)))
+        queries = layer.place(q[..., : spec.size], layer.query_norm, position(count))
         mask = mx.array(spec.sight(end, count, tree)[1]) if tree or spec.window or not spec.causal else None
-        queries, keys, values = (x.astype(q.dtype) for x in (queries, self.keys.read(end), self.values.read(end)))
-        step, tiles = max(16, _MOST_SCORES // end), list[Array]()
-        for first in range(0, count, step):
-            some = queries[:, :, first : first + step]
-            seen = min(end, end - count + first + step) if mask is None else end
-            causal = "causal" if some.shape[2] > 1 else None
-            if tiles:
-                mx.eval(tiles[-1])  # so that two tiles' scores are never held together
-            tiles.append(
-                mx.fast.scaled_dot_product_attention(
-                    some,
-                    keys[:, :, :seen],
-                    values[:, :, :seen],
-                    scale=spec.score_scale,
-                    mask=causal if mask is None else mask[first : first + step],
-                )
-            )
-        mixed = self.values.codec.rotate(mx.concatenate(tiles, axis=2), back=True).astype(q.dtype)[0].swapaxes(0, 1)
+        mixed = attend(queries, self.keys, self.values, end, spec.score_scale, mask)[0].swapaxes(0, 1)
         return (sigmoid_gate(q[..., spec.size :], mixed) if spec.gated else mixed).reshape(count, -1)

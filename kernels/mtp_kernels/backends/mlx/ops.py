@@ -14,7 +14,9 @@ from ...ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mlp, Moe, 
 from ...trees import Tree
 from ...weights import Floats, Stack
 from . import mixers
-from .weights import device_matrix
+from .devices import open_device
+from .memory import ALLOCATOR
+from .weights import Release, device_matrix
 
 _SORT_FROM = 64  # (row, expert) pairs; from here on, gathering in expert order repays the sort
 
@@ -30,23 +32,33 @@ class MlxOps(Ops):
     name = "mlx"
     lazy = True
 
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, device: str | None = None) -> None:
         _refuse_fork()
         self.dtype, self._thread = dtype, threading.get_ident()
-        on_gpu = mx.default_device() == mx.gpu
+        self._device = open_device(device)
+        self._release: Release | None = None
+        on_gpu = self._device == mx.gpu
         self.simd = ("metal" if mx.metal.is_available() else "mlx-gpu") if on_gpu else "mlx-cpu"
 
     @property
     def working_set(self) -> int | None:
-        return mx.device_info().get("max_recommended_working_set_size") or None
+        return mx.device_info(self._device).get("max_recommended_working_set_size") or None
 
     def take_peak_bytes(self) -> int:
-        peak = max(mx.get_peak_memory(), mx.get_active_memory())
-        mx.reset_peak_memory()
-        return int(peak)
+        return ALLOCATOR.take_peak_bytes()
+
+    @contextmanager
+    def loading(self, release: Release) -> Iterator[None]:
+        self._release = release
+        try:
+            with mx.stream(self._device):
+                yield
+        finally:
+            self._release = None
+            ALLOCATOR.clear_cache()
 
     def matrix(self, weight: Stack) -> Handle:
-        return device_matrix(weight, self.dtype)
+        return device_matrix(weight, self.dtype, self._release)
 
     def gamma(self, values: Floats) -> Handle:
         return mixers.device_gamma(values, self.dtype)
@@ -91,7 +103,7 @@ class MlxOps(Ops):
 
     def settle(self, states: Sequence[Any]) -> None:
         self.finish((), states)
-        mx.clear_cache()
+        ALLOCATOR.clear_cache()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -100,17 +112,20 @@ class MlxOps(Ops):
         limit = self.working_set
         previous = None if limit is None else mx.set_wired_limit(limit)
         try:
-            yield
+            with mx.stream(self._device):
+                yield
         except RuntimeError as error:
             if threading.get_ident() == self._thread:
                 raise
             raise MtpError(f"MLX failed in this thread ({error}); use the model in the one that loaded it") from error
         finally:
-            mx.synchronize()  # queued work must not run into the next timed trial, or under a changed limit
+            mx.synchronize(self._device)  # queued work must not run into the next timed trial, or under a changed limit
             if previous is not None:
                 mx.set_wired_limit(previous)
 
     def embed(self, weight: Handle, tokens: Array) -> Array:
+        if mx.default_device() != self._device:  # every pass starts here, and two models' generations may interleave
+            mx.set_default_device(self._device)
         return weight.rows(tokens)
 
     def add(self, x: Array, y: Array) -> Array:
@@ -152,7 +167,7 @@ class MlxOps(Ops):
         assert weights.experts
         k, (chosen, shares) = weights.top_k, self._choose(x, weights)
         is_sorted = chosen.size >= _SORT_FROM
-        inputs, experts = x[:, None, None], chosen
+        inputs, experts = mx.expand_dims(x, (1, 2)), chosen
         if is_sorted:
             order = mx.argsort(chosen.flatten())
             inputs, experts = x[order // k][:, None], chosen.flatten()[order]

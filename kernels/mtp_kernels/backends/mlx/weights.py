@@ -1,5 +1,7 @@
 """Weights on the MLX device, and their products."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,11 @@ from numpy.typing import NDArray
 
 from ...ops import Array
 from ...weights import MINIFLOATS, MinifloatWeight, Stack, Weight, parts
+from . import CARRIED
+from .gguf_blocks import as_mxfp4, carried
+
+Release = Callable[[NDArray[Any]], None]  # is told of each array that has been copied
+_PIECE = 2**22  # weights that are copied at a time
 
 
 def upload(values: NDArray[Any]) -> Array:
@@ -79,7 +86,27 @@ class GainedMatrix:
         return (products * self.gains[experts][..., None, :]).astype(x.dtype)
 
 
-Matrix = FloatMatrix | PackedMatrix | GainedMatrix
+@dataclass(frozen=True)
+class HalvedMatrix:
+    """Affine in groups of 16, which MLX lacks. Two matrices share the codes, each right in every other 16."""
+
+    even: PackedMatrix
+    odd: PackedMatrix
+    is_even: Array  # [columns]
+
+    def rows(self, ids: Array) -> Array:
+        return mx.where(self.is_even, self.even.rows(ids), self.odd.rows(ids))
+
+    def times(self, x: Array) -> Array:
+        even = x * self.is_even
+        return self.even.times(even) + self.odd.times(x - even)
+
+    def gather_times(self, x: Array, experts: Array, is_sorted: bool) -> Array:
+        even = x * self.is_even
+        return self.even.gather_times(even, experts, is_sorted) + self.odd.gather_times(x - even, experts, is_sorted)
+
+
+Matrix = FloatMatrix | PackedMatrix | GainedMatrix | HalvedMatrix
 
 
 @dataclass(frozen=True)
@@ -103,6 +130,10 @@ def _arrays(weight: Weight, dtype: str) -> list[Array]:
     if isinstance(weight, MinifloatWeight):
         gains = weight.gains
         return [upload(weight.data), upload(weight.scales)] + ([] if gains is None else [upload(gains[..., 0])])
+    if weight.encoding in CARRIED:
+        return carried(weight.encoding, upload(weight.data), target)
+    if weight.encoding == "MXFP4":
+        return as_mxfp4(upload(weight.data))
     if weight.scales is not None and weight.biases is not None:
         return [upload(weight.data), upload(weight.scales).astype(target), upload(weight.biases).astype(target)]
     return [upload(weight.data if weight.is_float else weight.expand(dtype)).astype(target)]
@@ -110,34 +141,63 @@ def _arrays(weight: Weight, dtype: str) -> list[Array]:
 
 def _kind(weight: Weight) -> tuple[str, int, int] | None:
     """What packed weights must share to be stacked. None for those that are floats on the device."""
-    is_packed = weight.group or weight.encoding in MINIFLOATS
+    is_packed = weight.group or weight.encoding in (*MINIFLOATS, *CARRIED, "MXFP4")
     return (weight.encoding, weight.group, len(weight.arrays)) if is_packed else None
 
 
-def _uniform(stack: Stack, dtype: str) -> Matrix:
-    first = parts(stack)[0]
-    if isinstance(stack, Weight):
-        arrays = _arrays(stack, dtype)
-    else:
-        arrays = [mx.stack(list(same)) for same in zip(*(_arrays(part, dtype) for part in stack), strict=True)]
-    mx.eval(arrays)
+def _copied(stack: Stack, dtype: str, release: Release | None) -> list[Array]:
+    """The stack's arrays on the device. They go a piece at a time, so that little is ever in memory twice."""
+    count, *each = stack.shape if isinstance(stack, Weight) else (len(stack), *stack[0].shape)
+    step, whole = max(1, _PIECE // math.prod(each)), list[Array]()
+    for start in range(0, count, step):
+        piece = stack[start : start + step]
+        if isinstance(piece, Weight):
+            arrays = _arrays(piece, dtype)
+        else:
+            arrays = [mx.stack(list(same)) for same in zip(*(_arrays(part, dtype) for part in piece), strict=True)]
+        if step >= count:
+            whole = arrays
+        else:
+            whole = whole or [mx.zeros((count, *array.shape[1:]), array.dtype) for array in arrays]
+            for held, array in zip(whole, arrays, strict=True):
+                held[start : start + step] = array
+        mx.eval(whole)
+        if release:
+            for stored in (array for part in parts(piece) for array in part.arrays):
+                release(stored)
+    return whole
+
+
+def _carried_matrix(weight: Weight, arrays: list[Array], dtype: mx.Dtype) -> Matrix:
+    layout = {"bits": CARRIED[weight.encoding].bits, "group_size": 32}
+    packed = PackedMatrix(arrays[:3], layout, dtype)
+    if not arrays[3:]:
+        return packed
+    is_even = mx.array(np.arange(weight.columns) % 32 < 16)
+    return HalvedMatrix(packed, PackedMatrix([arrays[0], *arrays[3:]], layout, dtype), is_even)
+
+
+def _uniform(stack: Stack, dtype: str, release: Release | None) -> Matrix:
+    first, arrays = parts(stack)[0], _copied(stack, dtype, release)
+    if first.encoding in CARRIED:
+        return _carried_matrix(first, arrays, getattr(mx, dtype))
     if first.group:
         return PackedMatrix(arrays, {"bits": first.bits, "group_size": first.group}, getattr(mx, dtype))
-    if first.encoding not in MINIFLOATS:
+    if _kind(first) is None:
         return FloatMatrix(arrays[0])
-    packed = PackedMatrix(arrays[:2], {"mode": first.encoding}, getattr(mx, dtype))
+    packed = PackedMatrix(arrays[:2], {"mode": first.encoding.lower()}, getattr(mx, dtype))
     return GainedMatrix(packed, arrays[2]) if arrays[2:] else packed
 
 
-def device_matrix(stack: Stack, dtype: str) -> Matrix | MixedExperts:
+def device_matrix(stack: Stack, dtype: str, release: Release | None = None) -> Matrix | MixedExperts:
     weights = parts(stack)
     kinds = [_kind(weight) for weight in weights]
     if len(set(kinds)) == 1:
-        return _uniform(stack, dtype)
+        return _uniform(stack, dtype, release)
     stacks = []
     for kind in dict.fromkeys(kinds):
         members = [expert for expert, other in enumerate(kinds) if other == kind]
         places = np.full(len(kinds), -1, np.int32)
         places[members] = range(len(members))
-        stacks.append((_uniform([weights[expert] for expert in members], dtype), mx.array(places)))
+        stacks.append((_uniform([weights[expert] for expert in members], dtype, release), mx.array(places)))
     return MixedExperts(stacks)
