@@ -32,6 +32,14 @@ class Multipliers:
 
 
 @dataclass(frozen=True)
+class Sight:
+    """Which keys a layer's queries see."""
+
+    window: int = 0  # only those nearer than this; 0 for all
+    causal: bool = True  # if not, the later rows of their own pass too
+
+
+@dataclass(frozen=True)
 class GatedDeltaConfig:
     key_heads: int
     value_heads: int
@@ -85,6 +93,10 @@ class ModelConfig:
     gguf_order: bool = False  # rows are ordered as in GGUF; the recipe says which that affects
     multipliers: Multipliers = Multipliers()
     yarn: Yarn | None = None  # from `rope.yarn`; it applies on top of `rope_stretch`, and in the head too
+    sights: tuple[Sight, ...] = ()  # per layer, if any has other than the default
+
+    def sight(self, layer: int) -> Sight:
+        return self.sights[layer] if self.sights else Sight()
 
     @property
     def pairs_neighbours(self) -> bool:

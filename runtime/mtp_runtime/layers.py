@@ -12,7 +12,7 @@ from mtp_kernels.ops import Array, AttentionSpec, GatedDeltaSpec, Mlp, Moe, Ops
 from mtp_kernels.trees import Tree
 from mtp_kernels.weights import Stack
 
-from .config import ModelConfig
+from .config import ModelConfig, Sight
 from .savings import IN_MEMORY, Savings
 from .schema import Tensors, floats
 from .state import Batch, State
@@ -51,7 +51,9 @@ def _by_sequence(ops: Ops, mix: Callable[..., Array], spans: Spans, **inputs: Ar
 
 
 class Attention:
-    def __init__(self, ops: Ops, config: ModelConfig, tensors: Tensors, prefix: str, stored: KvTypes | None) -> None:
+    def __init__(
+        self, ops: Ops, config: ModelConfig, tensors: Tensors, prefix: str, stored: KvTypes | None, sight: Sight
+    ) -> None:
         self._ops = ops
         *self._inputs, self._output = (ops.matrix(tensors[f"{prefix}.{name}_proj"]) for name in "qkvo")
         self._biases = {n: ops.activations(floats(tensors, f"{prefix}.{n}_proj.bias")[None]) for n in config.biased}
@@ -69,11 +71,21 @@ class Attention:
             stored=stored,
             score_gain=config.multipliers.scores * config.head_size**0.5 if config.multipliers.scores else 1.0,
             rotated_gain=config.yarn.attention_factor**2 if config.yarn else 1.0,
+            window=sight.window,
+            causal=sight.causal,
         )
         self._layer = ops.attention_layer(spec)
 
     def new_state(self) -> Any:
         return self._ops.kv_cache(self._layer)
+
+    def remember(self, x: Array, cache: Any) -> None:
+        """Adds the rows' keys and values to the cache, and attends to nothing."""
+        ops, biases = self._ops, self._biases
+        k, v = ops.project(x, self._inputs[1:])
+        if biases:
+            k, v = ops.add(k, biases["k"]), ops.add(v, biases["v"])
+        ops.attention(cache, q=None, k=k, v=v)
 
     def __call__(self, x: Array, spans: Spans, speculative: bool, last_only: bool) -> Array:
         ops, biases = self._ops, self._biases
@@ -129,10 +141,10 @@ class Layer:
 
         self.input_norm = ops.gamma(floats(tensors, f"{prefix}.input_layernorm"))
         self.mlp_norm = ops.gamma(floats(tensors, f"{prefix}.post_attention_layernorm"))
-        self.mixer = (
+        self.mixer: Any = (
             GatedDeltaNet(ops, config, tensors, f"{prefix}.linear_attn")
             if config.recurrent[index]
-            else Attention(ops, config, tensors, f"{prefix}.self_attn", savings.kv_types)
+            else Attention(ops, config, tensors, f"{prefix}.self_attn", savings.kv_types, config.sight(index))
         )
         self.mlp: Mlp | Moe
         self.feed: Callable[[Array, Any], Array]
@@ -154,12 +166,18 @@ class Decoder:
     """Layers and a final norm: the body of a trunk, and of a head. A `phase` is charged with all of its cost."""
 
     def __init__(
-        self, ops: Ops, config: ModelConfig, tensors: Tensors, savings: Savings = IN_MEMORY, phase: str = ""
+        self,
+        ops: Ops,
+        config: ModelConfig,
+        tensors: Tensors,
+        savings: Savings = IN_MEMORY,
+        phase: str = "",
+        layer_class: type[Layer] = Layer,
     ) -> None:
         self._ops = ops
         self._eps, self._branch = config.eps, config.multipliers.residual
         self._recurrent = recurrent = config.recurrent
-        self._layers = [Layer(ops, config, tensors, index, savings) for index in range(len(recurrent))]
+        self._layers = [layer_class(ops, config, tensors, index, savings) for index in range(len(recurrent))]
         self._phases = [(phase or ("gdn" if kind else "attention"), phase or "experts") for kind in recurrent]
         # The logits' multiplier goes into the final norm, so that nothing that reads `lm_head` need know of it.
         final_norm = ops.gamma(floats(tensors, "norm") * config.multipliers.logits)
@@ -173,6 +191,12 @@ class Decoder:
         mlp = self._layers[layer].mlp
         return self._ops.logits(x, mlp.router) if isinstance(mlp, Moe) else None
 
+    def remember(self, x: Array, state: State) -> None:
+        """Gives every layer, all of which attend, the keys and values of the same rows. They are committed."""
+        for layer, cache in zip(self._layers, state.layers, strict=True):
+            layer.mixer.remember(x, cache)
+        state.length += x.shape[0]
+
     def __call__(
         self,
         x: Array,
@@ -181,17 +205,19 @@ class Decoder:
         last_only: bool = False,
         tapped: Collection[int] = (),
         tree: Tree | None = None,
+        mixer_input: Array | None = None,
     ) -> Hidden:
         """Runs the rows through every layer.
 
         With `last_only`, every row of one sequence enters its state but only the last is finished and returned.
         Speculative passes may follow each other only where no layer is recurrent; a `tree` is then of all their rows.
+        A `mixer_input` is what the first layer's mixer reads, in place of the norm of `x`.
         """
         states, rows, trees = state if isinstance(state, Batch) else Batch([state], [slice(0, x.shape[0])], [tree])
         if any(each.pending for each in states) and (not speculative or any(self._recurrent)):
             raise ValueError("the last speculative pass was not committed")
         ops, eps, branch = self._ops, self._eps, self._branch
-        normed = ops.rms_norm(x, self._layers[0].input_norm, eps)
+        normed = ops.rms_norm(x, self._layers[0].input_norm, eps) if mixer_input is None else mixer_input
         steps = zip(self._layers, self._next_norms, self._phases, strict=True)
         taps = {}
         for index, (layer, next_norm, (mixing, feeding)) in enumerate(steps):
