@@ -9,23 +9,29 @@ int64_t stored_row_bytes(const Matrix& w) {
 
 }  // namespace
 
-const uint8_t* Engine::quantized(Input& x, const Matrix& weight) {
+const uint8_t* Engine::converted(Input& x, const Matrix& weight, size_t stride) {
   for (const Input::Quantized& known : x.quantized) {
     if (known.encoding == weight.encoding && known.group == weight.group) return known.data;
   }
-  const size_t stride = kernels.quantized_bytes(x.columns);
   uint8_t* data = arena.take<uint8_t>(x.rows * stride);
-  for_rows(x.rows, 2 * x.columns,
-           [&](int64_t row) { kernels.quantize(weight, x.data + row * x.columns, data + row * stride); });
+  const bool narrows = narrows_for(weight);
+  for_rows(x.rows, narrows ? x.columns / 4 + 1 : 2 * x.columns, [&](int64_t row) {
+    if (narrows) return kernels.narrow(Encoding::BF16, x.data + row * x.columns, data + row * stride, x.columns);
+    kernels.quantize(weight, x.data + row * x.columns, data + row * stride);
+  });
   x.quantized.push_back({weight.encoding, weight.group, data});
   return data;
 }
 
 Product Engine::product(const Matrix& weight, Input& x, float* out, int count, const int* from, const int* to) {
   require(weight.columns == x.columns, "the input's width differs from the weight's");
-  const bool packed = quantizes_for(weight);
-  const uint8_t* data = packed ? quantized(x, weight) : reinterpret_cast<const uint8_t*>(x.data);
-  const size_t stride = packed ? kernels.quantized_bytes(x.columns) : x.columns * sizeof(float);
+  size_t stride = x.columns * sizeof(float);
+  const uint8_t* data = reinterpret_cast<const uint8_t*>(x.data);
+  if (quantizes_for(weight)) {
+    data = converted(x, weight, stride = kernels.quantized_bytes(x.columns));
+  } else if (narrows_for(weight)) {  // an odd number of cache lines keeps the rows in different sets
+    data = converted(x, weight, stride = round_up(2 * x.columns, 64) | 64);
+  }
   const Product made{&weight, arena.take<const void*>(count), arena.take<float*>(count), count, true};
   for (int i = 0; i < count; ++i) {
     made.in[i] = data + (from ? from[i] : i) * stride;

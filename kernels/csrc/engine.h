@@ -19,7 +19,7 @@ inline void require(bool condition, const char* message) {
 inline bool is_float(Encoding encoding) { return encoding <= Encoding::BF16; }
 inline int float_bytes(Encoding type) { return type == Encoding::F32 ? 4 : 2; }
 
-// Rows of activations, and their quantized forms once a product has asked for them.
+// Rows of activations, and their quantized or narrowed forms once a product has asked for them.
 struct Input {
   struct Quantized {
     Encoding encoding;
@@ -86,10 +86,15 @@ class Engine {
   bool quantizes_for(const Matrix& weight) const { return quantize_ && !is_float(weight.encoding); }
 
  private:
+  bool narrows_for(const Matrix& weight) const {
+    return kernels.multiply_bf16 && weight.encoding == Encoding::BF16 && activations == Encoding::BF16;
+  }
   auto multiplier(const Matrix& weight) const {
+    if (narrows_for(weight)) return kernels.multiply_bf16;
     return quantizes_for(weight) ? kernels.multiply_quantized : kernels.multiply_floats;
   }
-  const uint8_t* quantized(Input& x, const Matrix& weight);
+  // The rows of x, quantized or narrowed for `weight`, and `stride` bytes apart.
+  const uint8_t* converted(Input& x, const Matrix& weight, size_t stride);
 
   const bool quantize_;
 };

@@ -70,6 +70,9 @@ struct Update {
   float decay;
 };
 
+// Whether this CPU reads packed rows faster from several places at once than from one. Intel's do, and AMD's do not.
+extern const bool kPrefersStreams;
+
 struct Kernels {
   const char* name;
 
@@ -82,6 +85,9 @@ struct Kernels {
                              int count);
   void (*multiply_floats)(const Matrix& w, int64_t begin, int64_t end, const void* const* x, float* const* out,
                           int count);
+  // For BF16 weights, and inputs that `narrow` made BF16. Null unless the target has instructions for that.
+  void (*multiply_bf16)(const Matrix& w, int64_t begin, int64_t end, const void* const* x, float* const* out,
+                        int count);
   void (*decode_row)(const Matrix& w, int64_t row, float* out);
 
   // A one-bit copy of a matrix, in panels of rows; see target/sign_products.h.

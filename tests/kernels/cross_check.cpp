@@ -41,7 +41,8 @@ Values products(Engine& engine, const EncodingInfo& info) {
   for (size_t at = 0; info.encoding == Encoding::MXFP4 && at < data.size(); at += 17) data[at] = 125;
   const Matrix w{info.encoding, rows,          columns,       data.data(), row_bytes,
                  scales.data(), biases.data(), Encoding::F16, 64,          grid.data()};
-  const Values x = noise(inputs * columns);
+  Values x = noise(inputs * columns);
+  engine.round(x.data(), x.size());
   Values out(inputs * rows + columns), alone(rows);
   Input input{x.data(), inputs, columns}, first{x.data(), 1, columns};
   engine.run({engine.product(w, input, out.data(), inputs), engine.product(w, first, alone.data(), 1)});
@@ -125,6 +126,7 @@ int main() {
         check(info.name, Encoding::F32, quantize, [&](Engine& e) { return products(e, info); });
     }
     for (Encoding type : {Encoding::F32, Encoding::F16, Encoding::BF16}) {
+      check("floats", type, false, [&](Engine& e) { return products(e, kEncodings[int(type)]); });
       check("gated delta", type, false, gated_delta);
       check("attention", type, false, [&](Engine& e) { return attention(e, kEncodings[int(type)].name, 40); });
     }

@@ -11,6 +11,16 @@ constexpr int kDirectInputs = 4;
 
 MTP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 MTP_INLINE float sum(Floats x) { return sum_of_eight(x); }
+
+MTP_INLINE Floats sum_each(const Floats (&x)[4]) {
+  auto halved = [](__m256 a, __m256 b) MTP_LAMBDA {
+    return _mm256_permute2f128_ps(a, b, 0x21) + _mm256_blend_ps(a, b, 0xf0);
+  };
+  const __m256 even = halved(x[0], x[2]), odd = halved(x[1], x[3]);
+  const __m256 pairs = _mm256_shuffle_ps(even, odd, 0x44) + _mm256_shuffle_ps(even, odd, 0xee);
+  return _mm256_permutevar8x32_ps(pairs + _mm256_movehdup_ps(pairs), (__m256i)Ints{0, 2, 4, 6});
+}
+
 MTP_INLINE Words load_shorts(const void* p) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(p)); }
 MTP_INLINE Words load_bytes(const void* p) { return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))); }
 

@@ -19,6 +19,16 @@ MTP_INLINE float sum(Floats x) {
   return sum_of_eight(_mm256_add_ps(_mm512_castps512_ps256(x), _mm512_extractf32x8_ps(x, 1)));
 }
 
+MTP_INLINE Floats sum_each(const Floats (&x)[4]) {
+  auto halved = [](__m512 a, __m512 b) MTP_LAMBDA {
+    return _mm512_shuffle_f32x4(a, b, 0x44) + _mm512_shuffle_f32x4(a, b, 0xee);
+  };
+  const __m512 front = halved(x[0], x[1]), back = halved(x[2], x[3]);
+  __m512 pieces = _mm512_shuffle_f32x4(front, back, 0x88) + _mm512_shuffle_f32x4(front, back, 0xdd);
+  pieces += _mm512_permute_ps(pieces, 0x4e);
+  return _mm512_permutexvar_ps((__m512i)Ints{0, 4, 8, 12}, pieces + _mm512_movehdup_ps(pieces));
+}
+
 MTP_INLINE Words load_shorts(const void* p) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
 MTP_INLINE Words load_bytes(const void* p) { return (Words)_mm512_cvtepu8_epi32(load<__m128i>(p)); }
 MTP_INLINE Floats load_int8(const void* p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(p))); }

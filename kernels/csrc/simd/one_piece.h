@@ -11,6 +11,9 @@ MTP_INLINE Bytes load_first(const void* p, int bytes) {
 // kLanes unsigned bytes, one to a lane.
 MTP_INLINE Words load_bytes(const void* p) { return (Words{} + load<uint32_t>(p)) >> Words{0, 8, 16, 24} & 255; }
 
+// Lanes 0..3 become sum(x[0])... sum(x[3]), to the bit.
+MTP_INLINE Floats sum_each(const Floats (&x)[4]) { return Floats{sum(x[0]), sum(x[1]), sum(x[2]), sum(x[3])}; }
+
 // Piece i is the 16 bytes at p + i * Stride.
 template <int Stride>
 MTP_INLINE Bytes load_pieces(const uint8_t* p) {

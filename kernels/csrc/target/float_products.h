@@ -1,45 +1,13 @@
 // Products with float32 activations.
 #pragma once
 
-template <Encoding Type, int Rows, int Inputs>
-void multiply_float_tiles(const Matrix& matrix, int64_t begin, int64_t end, const void* const* inputs,
-                          float* const* out, int ahead) {
-  const Matrix w = matrix;
-  const int64_t quarter = (end - begin) / Rows;  // each row of a tile is a stream
-  for (int64_t n = 0; begin + n * Rows < end; ++n) {
-    int64_t rows[Rows];
-    const uint8_t* weights[Rows];
-    unroll<Rows>([&](auto r) MTP_LAMBDA {
-      const int64_t left_over = begin + n * Rows + r.value;
-      rows[r.value] = n < quarter ? begin + r.value * quarter + n : left_over < end ? left_over : end - 1;
-      weights[r.value] = w.data + rows[r.value] * w.row_bytes;
-    });
-    Floats totals[Rows][Inputs] = {};
-    auto step = [&](int column, int left) MTP_LAMBDA {
-      Floats x[Inputs];
-      unroll<Inputs>([&](auto i) MTP_LAMBDA {
-        x[i.value] = widen_some(static_cast<const float*>(inputs[i.value]) + column, left);
-      });
-      unroll<Rows>([&](auto r) MTP_LAMBDA {
-        const Floats weight = widen_some<Type>(weights[r.value] + column * kWidth<Type>, left);
-        unroll<Inputs>(
-            [&](auto i) MTP_LAMBDA { totals[r.value][i.value] = fma(weight, x[i.value], totals[r.value][i.value]); });
-      });
-    };
-    // The columns of a cache line, unless two steps at once would not fit the registers.
-    constexpr int kLine = 64 / kWidth<Type> < kLanes || Inputs > 3 ? kLanes : 64 / kWidth<Type>;
-    int column = 0;
-    for (; column + kLine <= w.columns; column += kLine) {
-      unroll<Rows>([&](auto r) MTP_LAMBDA { prefetch_near(weights[r.value] + column * kWidth<Type> + ahead); });
-      unroll<kLine, kLanes>([&](auto at) MTP_LAMBDA { step(column + at.value, kLanes); });
-    }
-    for (; column < w.columns; column += kLanes) step(column, w.columns - column);
-    unroll<Rows * Inputs>([&](auto pair) MTP_LAMBDA {
-      constexpr int r = decltype(pair)::value / Inputs, i = decltype(pair)::value % Inputs;
-      out[i][rows[r]] = sum(totals[r][i]);
-    });
-  }
-}
+template <Encoding Type>
+struct FloatStep {
+  static constexpr int kColumns = kLanes, kWeightWidth = kWidth<Type>, kInputWidth = 4;
+  static MTP_INLINE Floats weights(const uint8_t* p, int left) { return widen_some<Type>(p, left); }
+  static MTP_INLINE Floats inputs(const uint8_t* p, int left) { return widen_some(p, left); }
+  static MTP_INLINE Floats add(Floats total, Floats weights, Floats inputs) { return fma(weights, inputs, total); }
+};
 
 void decode_row(const Matrix& w, int64_t row, float* out) {
   if (w.encoding > Encoding::BF16) {
@@ -69,17 +37,15 @@ __attribute__((noinline)) void multiply_decoded(const Matrix& w, int64_t begin, 
     for_each_batch<kFloatTileInputs>(count, [&](auto inputs, int first) {
       float* shifted[decltype(inputs)::value];
       for (int i = 0; i < inputs.value; ++i) shifted[i] = out[first + i] + row;
-      multiply_float_tiles<Encoding::F32, 4, decltype(inputs)::value>(floats, 0, rows, x + first, shifted, 0);
+      Streams still{floats.data, 0, 0};
+      multiply_dense_rows<FloatStep<Encoding::F32>, decltype(inputs)::value>(floats, 0, rows, 0, x + first, shifted,
+                                                                             still);
     });
   }
 }
 
 void multiply_floats(const Matrix& w, int64_t begin, int64_t end, const void* const* x, float* const* out, int count) {
   if (w.encoding > Encoding::BF16) return multiply_decoded(w, begin, end, x, out, count);
-  with_float_type(w.encoding, [&](auto type) {
-    for_each_batch<kFloatTileInputs>(count, [&](auto inputs, int first) {
-      multiply_float_tiles<decltype(type)::value, 4, decltype(inputs)::value>(w, begin, end, x + first, out + first,
-                                                                              first ? 0 : kStreamAhead);
-    });
-  });
+  with_float_type(w.encoding,
+                  [&](auto type) { multiply_dense<FloatStep<decltype(type)::value>>(w, begin, end, x, out, count); });
 }

@@ -8,7 +8,7 @@
 //     weight = scale * (code - kZero) + offset
 #pragma once
 
-constexpr int kUnit = 512, kParcels = 16, kRowsAtOnce = 4;
+constexpr int kUnit = 512, kParcels = 16;
 
 struct Codes {
   Bytes low, high;  // a piece holds slots 0..15 of a parcel; slots 16..31

@@ -12,11 +12,7 @@ MTP_INLINE Floats sums_of_four(const Floats (&x)[4]) {
 }
 
 MTP_INLINE void store_sums(const Floats (&totals)[kRowsAtOnce], int rows, float* out, int64_t stride = 1) {
-  const Floats sums = sums_of_four(totals);
-  if (rows >= kRowsAtOnce && stride == 1) return (void)__builtin_memcpy(out, &sums, kRowsAtOnce * sizeof(float));
-  MTP_UNROLLED for (int row = 0; row < kRowsAtOnce; ++row) {
-    if (row < rows) out[row * stride] = sums[row];
-  }
+  store_four(sums_of_four(totals), rows, out, stride);
 }
 
 // One part of one weight row.
@@ -85,8 +81,11 @@ __attribute__((noinline)) void multiply_directly(const Matrix& w, int64_t begin,
   // The streams take turns of one row, or of four short ones. A stream's last turn asks for its first in the next
   // range.
   const bool is_short = w.row_bytes < kStreamAhead / 2;
-  const int64_t quarter = (end - begin) / (kStreams * kRowsAtOnce) * kRowsAtOnce, turn = is_short ? kRowsAtOnce : 1;
-  const int64_t near = Format::kScaleInBlock ? kStreamAhead : turn * w.row_bytes + kStreamAhead / 2;
+  const int64_t quarter = kPrefersStreams ? (end - begin) / (kStreams * kRowsAtOnce) * kRowsAtOnce : 0;
+  const int64_t turn = is_short ? kRowsAtOnce : 1;
+  const int64_t near = !kPrefersStreams        ? 2 * kStreamAhead + (Format::kScaleInBlock ? 0 : 2 * w.row_bytes)
+                       : Format::kScaleInBlock ? kStreamAhead
+                                               : turn * w.row_bytes + kStreamAhead / 2;
   for (int64_t n = 0; begin + n * kRowsAtOnce < end; ++n) {
     int64_t first = begin + n * kRowsAtOnce, stride = 1, ahead = near;
     if (n < quarter) {

@@ -19,7 +19,10 @@ void narrow(Encoding type, const float* x, void* out, int n) {
       store_f16(&halves, value);
     else
       halves = __builtin_convertvector((Words)rounded<Encoding::BF16>(value) >> 16, Halves);
-    __builtin_memcpy(static_cast<uint16_t*>(out) + i, &halves, 2 * (n - i < kLanes ? n - i : kLanes));
+    if (n - i >= kLanes)
+      store(static_cast<uint16_t*>(out) + i, halves);
+    else
+      __builtin_memcpy(static_cast<uint16_t*>(out) + i, &halves, 2 * (n - i));
   }
 }
 

@@ -28,6 +28,7 @@ namespace {
 #include "grid_formats.h"
 #include "unpacking.h"
 #include "packed_products.h"
+#include "dense_products.h"
 #include "float_products.h"
 #include "sign_products.h"
 #include "rowwise.h"
@@ -48,6 +49,7 @@ extern const Kernels kKernels = {
     .quantize = quantize,
     .multiply_quantized = multiply_quantized,
     .multiply_floats = multiply_floats,
+    .multiply_bf16 = nullptr,
     .decode_row = decode_row,
     .sign_panel_rows = kBytes,
     .sign_panel_bytes = sign_panel_bytes,

@@ -1,15 +1,24 @@
 // What the float and the packed products share.
 #pragma once
 
+constexpr int kRowsAtOnce = 4;
 constexpr int kPrefetchBytes = 4096;  // hardware prefetchers stop at each page's end
 
 MTP_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
-// A core reads memory about a third faster from several places at once, straight into its L1 cache, than from one. So a
-// product goes through four quarters of its rows side by side, and asks for each a short way ahead.
+// An Intel core reads memory about a third faster from several places at once, straight into its L1 cache, than from
+// one. So a product goes through four quarters of its rows side by side, and asks for each a short way ahead.
 constexpr int kStreams = 4, kStreamAhead = 1152;
 
 MTP_INLINE void prefetch_near(const void* p) { __builtin_prefetch(p, 0, 3); }
+
+// Stores the first `rows` lanes, and at most four, `stride` apart.
+MTP_INLINE void store_four(Floats sums, int rows, float* out, int64_t stride) {
+  if (rows >= kRowsAtOnce && stride == 1) return (void)__builtin_memcpy(out, &sums, kRowsAtOnce * sizeof(float));
+  MTP_UNROLLED for (int row = 0; row < kRowsAtOnce; ++row) {
+    if (row < rows) out[row * stride] = sums[row];
+  }
+}
 
 // Splits `count` inputs into even batches of at most Most, and calls body(Index<size>, first).
 template <int Most, class Body>

@@ -59,6 +59,19 @@ def test_rows_too_long_for_a_panel_and_short_ones(simd, encoding, columns):
     assert np.array_equal(together[-1:], ops.logits(x[-1:], handle))
 
 
+@every_target
+@pytest.mark.parametrize(("rows", "columns"), [(3, 1), (37, 31), (301, 100), (70, 576), (35, 4161)])
+def test_bfloat16_products_are_exact_and_the_same_for_any_number_of_rows(simd, rows, columns):
+    rng, ops = np.random.default_rng(6), NativeOps("bfloat16", 2, True, simd)
+    weight = random_weight(rng, "bfloat16", rows, columns)
+    handle = ops.matrix(replace(weight, data=at_end_of_memory(weight.data)))
+    x = ops.activations(rng.standard_normal((67, columns), np.float32))
+    alone = np.concatenate([ops.logits(row[None], handle) for row in x])
+    assert relative_error(alone, np.float64(x) @ weight.decode().T) < 5e-6
+    for count in (*range(2, 19), 32, 33, 67):
+        assert np.array_equal(ops.logits(x[-count:], handle), alone[-count:])
+
+
 def at_end_of_memory(array):
     """A copy whose last byte is followed by a page that cannot be read."""
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
