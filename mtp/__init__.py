@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mtp_kernels.errors import MtpError, MtpWarning
 
 if TYPE_CHECKING:
-    from . import verifiers
+    from . import drafters, verifiers
     from .api import generate, stream
     from .engine.result import Result
     from .model import Model, load
@@ -26,6 +26,7 @@ __all__ = [
     "Predictor",
     "Result",
     "Round",
+    "drafters",
     "generate",
     "load",
     "stream",
@@ -43,8 +44,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `--help` does not wait for NumPy."""
-    if name == "verifiers":
-        return import_module(".verifiers", __name__)
+    if name in ("drafters", "verifiers"):
+        return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'mtp' has no attribute {name!r}")
     return getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from mtp_kernels.ops import Array, Ids, Shortlist
+from mtp_kernels.trees import Tree
 from mtp_kernels.weights import Floats
 from mtp_runtime.checkpoint import HeadWeights
 from mtp_runtime.layers import Decoder, Hidden
@@ -47,8 +48,10 @@ class Head:
     def new_state(self) -> State:
         return self._decoder.new_state()
 
-    def forward(self, hidden: Hidden, following: Array, state: State, speculative: bool = False) -> Hidden:
-        """Caches every row and returns the last."""
+    def forward(
+        self, hidden: Hidden, following: Array, state: State, speculative: bool = False, tree: Tree | None = None
+    ) -> Hidden:
+        """Caches every row. Of committed ones, it returns only the last."""
         ops = self.ops
         ops.enter("drafting")
         halves = [
@@ -56,7 +59,7 @@ class Head:
             ops.rms_norm(hidden.residual if self._wiring.pre_norm else hidden.normed, self._hidden_norm, self._eps),
         ]
         joined = ops.join(halves[::-1] if self._wiring.hidden_first else halves, axis=1)
-        return self._decoder(ops.linear(joined, self._fc), state, speculative, last_only=True)
+        return self._decoder(ops.linear(joined, self._fc), state, speculative, last_only=not speculative, tree=tree)
 
     def greedy(self, hidden: Hidden) -> Array:
         self.ops.enter("drafting")

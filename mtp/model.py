@@ -4,9 +4,10 @@ import operator
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mtp_kernels.backends import BACKENDS, choose_backend, make_ops
 from mtp_kernels.errors import MtpError, MtpWarning
@@ -15,16 +16,19 @@ from mtp_kernels.ops import Ops
 from mtp_kernels.weights import FLOAT_TYPES, Floats
 from mtp_runtime.checkpoint import SYNTHETIC_NOTICE, Checkpoint
 from mtp_runtime.footprint import expansion_notice, refuse_oversized, size_text, streaming_advice, weight_bytes
+from mtp_runtime.layers import Hidden
 from mtp_runtime.read.head_fit import parse_norms, parse_wiring
 from mtp_runtime.read.opening import open_checkpoint
 from mtp_runtime.savings import IN_MEMORY, Savings
 from mtp_runtime.streaming.budget import canonical_expert_cache, slots_for
 from mtp_runtime.streaming.experts import ExpertStream
 from mtp_runtime.target import Target
+from mtp_runtime.tokenizer import Tokenizer
 from mtp_runtime.watch import watch
+from mtp_runtime.write.in_memory import quantized
 
 from .head import Head
-from .predictors import HeadPredictor, ModelPredictor, Predictor
+from .predictors import HeadPredictor, ModelPredictor, Predictor, StagedPredictor
 from .settings import LOADING, MODEL, PREFILL_CHUNK, LoadOptions, Source, resolved, show_settings
 
 DEMO = Path(__file__).parent / "demo"
@@ -66,6 +70,21 @@ SPELLINGS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+class Shape(NamedTuple):
+    """A model's sizes."""
+
+    layers: int
+    width: int
+    vocabulary: int
+    context: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    experts: int  # routed ones in a layer; 0 for a dense model
+    experts_per_token: int
+    recurrent: tuple[bool, ...]  # for each layer, whether it is Gated DeltaNet
+
+
 class Model:
     """A target and its head, on one back end. Make one with `mtp.load`.
 
@@ -87,7 +106,8 @@ class Model:
         self.target = Target(ops, checkpoint.config, checkpoint.tensors, savings, files)
         self.head = Head(self.target, checkpoint.head, cheap_drafts) if checkpoint.head else None
         self.ops = ops
-        self.lasting_policies: dict[Any, Any] = {}  # those that outlast a sequence, by what they were used with
+        self.lasting: dict[Any, Any] = {}  # what drafters and policies keep from one sequence to the next, by owner
+        self.draft_models: dict[Any, Model] = {}
 
     def __repr__(self) -> str:
         return f"<mtp.Model {self.checkpoint.path}: {self.dtype} on {self.backend} ({self.simd})>"
@@ -108,9 +128,41 @@ class Model:
     def has_head(self) -> bool:
         return self.head is not None
 
-    def predictor(self, target: "Model | None" = None) -> Predictor:
-        """Follows one sequence with this model, to draft for `target`, whose vocabulary may be padded otherwise."""
-        return ModelPredictor(self.target, (target or self).target.config.vocabulary)
+    @property
+    def shape(self) -> Shape:
+        c = self.checkpoint.config
+        attention, experts = (c.heads, c.kv_heads, c.head_size), (c.moe.experts, c.moe.top_k) if c.moe else (0, 0)
+        return Shape(len(c.recurrent), c.width, c.vocabulary, c.context, *attention, *experts, c.recurrent)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.checkpoint.tokenizer
+
+    def embed(self, token_ids: Iterable[int]) -> Floats:
+        """Float32 [tokens, width]: their rows of the embedding."""
+        tokens = self.ops.tokens(checked_ids(self.checkpoint, token_ids))
+        return self.ops.read_floats(self.target.embed(self.target.embedding, tokens))
+
+    def lm_head(self, hidden: ArrayLike) -> Floats:
+        """Float32 logits [..., vocabulary], from rows [..., width] that have passed the final norm."""
+        rows, width = np.asarray(hidden, np.float32), self.checkpoint.config.width
+        if rows.shape[-1:] != (width,) or not rows.size:
+            raise MtpError(f"lm_head takes rows of {width} values, not an array of shape {rows.shape}")
+        logits = self.target.logits(Hidden(self.ops.activations(rows.reshape(-1, width)), None))
+        return logits.reshape(*rows.shape[:-1], -1)
+
+    def predictor(self, target: "Model | None" = None, with_head: bool = False) -> Predictor:
+        """Follows one sequence with this model, to draft for `target`, whose vocabulary may be padded otherwise.
+
+        `with_head` lets its MTP head guess ahead, which spares `branch` some passes.
+        """
+        vocabulary = (target or self).target.config.vocabulary
+        if not with_head:
+            return ModelPredictor(self.target, vocabulary)
+        if not isinstance(self.head, Head):
+            raise MtpError(f"the draft model {self.checkpoint.path} has no MTP head; give one with --draft-head")
+        self.head.prepare()
+        return StagedPredictor(self.target, vocabulary, self.head)
 
     def head_predictor(self) -> Predictor:
         """Follows one sequence with the MTP head."""
@@ -216,7 +268,11 @@ def load(model: Source = MODEL.default, **options: Unpack[LoadOptions]) -> Model
 show_settings(load, LOADING)
 
 
-def load_draft_model(source: Source, target: Model) -> Model:
-    """Loads a model to run as `target` does."""
-    threads, quantized = target.ops.threads, target.ops.quantizes_activations
-    return load(source, backend=target.backend, dtype=target.dtype, threads=threads, quantize_activations=quantized)
+def load_draft_model(source: Source, target: Model, head: Source | None = None, bits: int | None = None) -> Model:
+    """Loads a model to run as `target` does, once. With `bits`, its float matrices are quantized."""
+    if (key := (source, head, bits)) not in target.draft_models:
+        options: LoadOptions = {"backend": target.backend, "dtype": target.dtype, "threads": target.ops.threads}
+        options |= {"quantize_activations": target.ops.quantizes_activations, "head": head}
+        checkpoint = open_with(source, options)
+        target.draft_models[key] = instantiate(quantized(checkpoint, bits) if bits else checkpoint, **options)
+    return target.draft_models[key]

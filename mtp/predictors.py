@@ -1,6 +1,7 @@
 """What a drafter can predict with: the MTP head, or a whole model, following one sequence on the model's back end."""
 
 import copy
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -9,6 +10,7 @@ import numpy as np
 
 from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Array, Ids, Ops
+from mtp_kernels.trees import tree_of
 from mtp_kernels.weights import Floats
 from mtp_runtime.layers import Hidden
 from mtp_runtime.state import State
@@ -16,6 +18,9 @@ from mtp_runtime.target import Target
 
 from .head import Head
 from .settings import PREFILL_CHUNK
+
+Path = tuple[int, ...]  # the tokens of some drafts, each of which follows the one before
+_GUESSES = 2  # that a draft model's head makes ahead of it
 
 
 class Prediction(NamedTuple):
@@ -30,10 +35,22 @@ def as_tokens(ops: Ops, tokens: Sequence[Any]) -> list[Array]:
     return [token if getattr(token, "ndim", 0) else ops.tokens([token]) for token in tokens]
 
 
+def _starts(paths: Sequence[Path]) -> list[Path]:
+    """Every start of those paths, each once, and after the shorter ones."""
+    return list(dict.fromkeys(path[:end] for path in paths for end in range(1, len(path) + 1)))
+
+
+def _joined(ops: Ops, rows: Sequence[Hidden]) -> Hidden:
+    if len(rows) == 1:
+        return rows[0]
+    return Hidden(ops.join([each.normed for each in rows]), ops.join([each.residual for each in rows]))
+
+
 class Predictor(ABC):
     def __init__(self, ops: Ops, state: State) -> None:
         self.ops, self.state = ops, state
         self._last = Hidden(None, None)  # of the committed rows
+        self._held: dict[Path, Hidden] = {}  # the paths that `branch` gave speculative rows, in their order
 
     @property
     def length(self) -> int:
@@ -48,6 +65,21 @@ class Predictor(ABC):
     def predict(self, after: Sequence[Any] = ()) -> Prediction:
         """Scores what follows the tokens that it has read, and then those drafts' tokens."""
 
+    def branch(self, paths: Sequence[Path]) -> list[Prediction]:
+        """As `predict`, after each of several paths of token ids. Until the next `read`, each draft runs once."""
+        return [self.predict(path) for path in paths]
+
+    def _forget_drafts(self) -> None:
+        self.state.commit(0)
+        self._held = {}
+
+    def _hold(self, paths: Sequence[Path], run: Callable[..., Hidden]) -> None:
+        """Adds a speculative row for each path's last token, in one pass."""
+        rows = {path: row for row, path in enumerate([*self._held, *paths])}
+        tree = tree_of([rows.get(path[:-1], -1) for path in rows])
+        hidden = run(self.ops.tokens([path[-1] for path in paths]), self.state, speculative=True, tree=tree)
+        self._held = self._held | {path: hidden.rows(slice(row, row + 1)) for row, path in enumerate(paths)}
+
     def settle(self) -> None:
         """Finishes its lazy work and frees what that held. It is worth doing after reading many tokens."""
         self.ops.settle(self.state.layers)
@@ -56,6 +88,7 @@ class Predictor(ABC):
         """One that can go on independently."""
         other = copy.copy(self)
         other.state = self.state.copy()
+        other._forget_drafts()  # noqa: SLF001
         self.ops.finish((), other.state.layers)
         return other
 
@@ -72,13 +105,13 @@ class HeadPredictor(Predictor):
         self._chain: tuple[tuple[Any, Hidden], ...] = ()  # the drafts that have rows, and what each gave
 
     def _forget_drafts(self) -> None:
-        self.state.commit(0)  # their rows held the head's own guesses of the hidden state
+        super()._forget_drafts()  # their rows held the head's own guesses of the hidden state
         self._chain = ()
 
     def read(self, tokens: Sequence[int], rows: Sequence[Hidden] = ()) -> None:
-        self._forget_drafts()
-        if len(rows) > 1:
-            rows = [Hidden(self.ops.join([h.normed for h in rows]), self.ops.join([h.residual for h in rows]))]
+        if rows:
+            self._forget_drafts()
+            rows = [_joined(self.ops, rows)]
         following = tokens[self.length + 1 :]
         if len(following) != (count := len(rows[0].normed) if rows else 0):
             raise MtpError(
@@ -95,7 +128,19 @@ class HeadPredictor(Predictor):
         for token in after[len(self._chain) :]:
             hidden = self._head.forward(hidden, as_tokens(self.ops, [token])[0], self.state, speculative=True)
             self._chain += ((token, hidden),)
+        return self._prediction(hidden)
+
+    def _prediction(self, hidden: Hidden) -> Prediction:
         return Prediction(lambda: self._head.greedy(hidden), lambda: self._head.scores(hidden))
+
+    def branch(self, paths: Sequence[Path]) -> list[Prediction]:
+        if self._chain:
+            self._forget_drafts()
+        while missing := [path for path in _starts(paths) if path not in self._held]:
+            ready = [path for path in missing if len(path) == 1 or path[:-1] in self._held]
+            before = _joined(self.ops, [self._held.get(path[:-1], self._last) for path in ready])
+            self._hold(ready, functools.partial(self._head.forward, before))
+        return [self._prediction(self._held.get(path, self._last)) for path in paths]
 
 
 class ModelPredictor(Predictor):
@@ -107,19 +152,48 @@ class ModelPredictor(Predictor):
         self._shared = min(vocabulary, target.config.vocabulary)
         self._ids = None if vocabulary == self._shared else np.arange(self._shared, dtype=np.int32)
 
-    def _last_row(self, tokens: Array, speculative: bool) -> Hidden:
-        hidden = self._target.forward(tokens, self.state, speculative)
-        return Hidden(self.ops.join([hidden.normed[-1:]]), None)  # a view would keep every row alive
+    def _known(self, tokens: Sequence[int]) -> list[int]:
+        return [token * (token < self._shared) for token in tokens]
+
+    def _last_row(self, hidden: Hidden) -> Hidden:
+        return Hidden(*(self.ops.join([rows[-1:]]) for rows in hidden[:2]))  # a view would keep every row alive
+
+    def _consume(self, tokens: Sequence[int]) -> Hidden:
+        """Reads the next chunk, and returns its rows."""
+        self._forget_drafts()
+        chunk = self._known(tokens[self.length : self.length + PREFILL_CHUNK])
+        hidden = self._target.forward(self.ops.tokens(chunk), self.state)
+        self._last = self._last_row(hidden)
+        return hidden
 
     def read(self, tokens: Sequence[int], rows: Sequence[Hidden] = ()) -> None:
         while self.length < len(tokens):
-            chunk = tokens[self.length : self.length + PREFILL_CHUNK]
-            self._last = self._last_row(self.ops.tokens([token * (token < self._shared) for token in chunk]), False)
+            self._consume(tokens)
+
+    def _run(self, paths: Sequence[Path]) -> None:
+        """Gives those paths rows, in one pass."""
+        if any(path not in self._held for path in _starts(paths)):
+            if any(self._target.config.recurrent):  # such a layer can undo only one pass
+                paths = [*self._held, *paths]
+                self._forget_drafts()
+            self._hold([path for path in _starts(paths) if path not in self._held], self._target.forward)
+
+    def branch(self, paths: Sequence[Path]) -> list[Prediction]:
+        paths = [tuple(self._known(path)) for path in paths]
+        self._run(paths)
+        rows = [self._held.get(path, self._last) for path in paths]
+        logits = functools.cache(lambda: self._target.logits(_joined(self.ops, rows))[:, : self._shared])
+
+        def prediction(at: int) -> Prediction:
+            return Prediction(lambda: self._best(rows[at]), lambda: (self._ids, logits()[at]))
+
+        return list(map(prediction, range(len(rows))))
 
     def predict(self, after: Sequence[Any] = ()) -> Prediction:
         hidden = self._last
         if after:  # all of them each time, as a recurrent layer can undo only one pass
-            hidden = self._last_row(self.ops.join(as_tokens(self.ops, after)), True)
+            self._forget_drafts()
+            hidden = self._last_row(self._target.forward(self.ops.join(as_tokens(self.ops, after)), self.state, True))
             self.state.commit(0)
         return Prediction(
             lambda: self._best(hidden), lambda: (self._ids, self._target.logits(hidden)[0, : self._shared])
@@ -128,3 +202,36 @@ class ModelPredictor(Predictor):
     def _best(self, hidden: Hidden) -> Array:
         best = self._target.greedy(hidden)
         return best if self._shared == self._target.config.vocabulary else best * (best < self._shared)
+
+
+class StagedPredictor(ModelPredictor):
+    """A model whose head guesses what follows the likeliest path, so that the same pass runs those drafts too."""
+
+    def __init__(self, target: Target, vocabulary: int, head: Head) -> None:
+        super().__init__(target, vocabulary)
+        self._head = HeadPredictor(head)  # a row behind the model, as each of its rows needs the token after
+        self._tokens: list[int] = []
+
+    def _consume(self, tokens: Sequence[int]) -> Hidden:
+        before = [self._last] if self.length else []
+        hidden = super()._consume(tokens)
+        self._tokens = self._tokens + self._known(tokens[len(self._tokens) : self.length])
+        self._head.read(self._tokens, before + [hidden.rows(slice(-1))] * (len(hidden.normed) > 1))
+        return hidden
+
+    def _run(self, paths: Sequence[Path]) -> None:
+        if (path := paths[0]) and path not in self._held and (len(path) == 1 or path[:-1] in self._held):
+            head, guesses = self._head.copy(), list[Array]()
+            head.read([*self._tokens, *path], [self._held.get(path[:end], self._last) for end in range(len(path))])
+            while len(guesses) < _GUESSES:
+                guesses.append(head.predict(guesses).best())
+            paths = [*paths, (*path, *(max(0, token) for token in self.ops.read_tokens(self.ops.join(guesses))))]
+        super()._run(paths)
+
+    def copy(self) -> Self:
+        other = super().copy()
+        other._head = self._head.copy()  # noqa: SLF001
+        return other
+
+    def allocations(self) -> dict[int, int]:
+        return super().allocations() | self._head.allocations()

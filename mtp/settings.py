@@ -17,6 +17,7 @@ from mtp_kernels.errors import MtpError
 
 Source = str | os.PathLike[str]
 MAX_BLOCK_SIZE = 16
+MAX_TREE_NODES = 127
 PREFILL_CHUNK = 512
 
 
@@ -143,20 +144,33 @@ PolicyT = TypeVar("PolicyT")
 class SpeculationOptions(TypedDict, Generic[ModelT, DrafterT, VerifierT, PolicyT], total=False):
     drafter: Annotated[
         str | Callable[[ModelT], DrafterT] | None,
-        Setting(None, "head, lookup, head+lookup, or one from an installed package. Default: head."),
+        Setting(None, "head, lookup, head+lookup, suffix, or one from an installed package. Default: head."),
     ]
     draft_model: Annotated[
-        ModelT | None, Setting(None, "A small model with the same tokens, to draft with.", metavar="MODEL")
+        ModelT | Source | None, Setting(None, "A small model with the same tokens, to draft with.", metavar="MODEL")
     ]
+    draft_drafter: Annotated[
+        str | None, Setting(None, "What helps the draft model: lookup, its own head, or head+lookup.")
+    ]
+    draft_head: Annotated[Source | None, Setting(None, "The draft model's MTP head, as for --head.", metavar="HEAD")]
+    draft_bits: Annotated[int | None, Setting(None, "Quantize the draft model to this many bits on loading.", 2, 8)]
     verifier: Annotated[
         str | VerifierT,
-        Setting("coupled", "For sampling: coupled (the same text at every block size), rejection or block."),
+        Setting(
+            "coupled",
+            "For sampling: coupled (the same text at every block size), rejection or block. "
+            "Lossy, even when greedy: top_k, typical or ratio, with parameters as in top_k:k=2.",
+        ),
     ]
     block_size: Annotated[
         int | Literal["auto"] | None,
         Setting(
             None, "Rows verified per round (drafts + 1), or auto. Default: 3 with a drafter, else 1.", 1, MAX_BLOCK_SIZE
         ),
+    ]
+    tree_nodes: Annotated[
+        int | None,
+        Setting(None, "Draft a tree of this many tokens. The block size bounds its depth.", 1, MAX_TREE_NODES),
     ]
     policy: Annotated[
         str | Callable[[int], PolicyT] | None,

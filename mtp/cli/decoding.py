@@ -33,12 +33,15 @@ def _settings(*left_out: str, **defaults: Any) -> list[Setting]:
 
 def _load(flags: dict[str, Any]) -> tuple["Model", "Options"]:
     """The model, and the options to generate with. What needs no model is checked first."""
-    from ..model import load, load_draft_model
-    from ..speculation.registry import ROLES, known_name
+    from ..engine.request import chosen_draft_model, chosen_drafter
+    from ..model import load
+    from ..speculation.registry import ROLES, find, known_name
 
     options: Any = only(DECODING, flags) | {role: known_name(role, flags[role]) for role in ROLES if flags[role]}
+    chosen_drafter(options)
+    find("verifier", options["verifier"])
     model = load(flags["model"], **only(LOADING, flags))
-    options["draft_model"] = load_draft_model(flags["draft_model"], model) if flags["draft_model"] else None
+    chosen_draft_model(model, options)  # the model keeps it
     return model, options
 
 
@@ -56,9 +59,12 @@ def _note_defaults(taken: dict[str, float]) -> None:
 def _summary(result: "Result", flags: dict[str, Any]) -> str:
     speed = f" at {result.decode_tok_s:.1f} tok/s" if result.decode_tok_s else ""
     drafts = f", {result.accepted} of {result.drafted} accepted" if result.drafted else ""
-    most = f"{'up to ' * (result.policy != 'fixed' or flags['min_confidence'] > 0)}{result.block_size - 1}"
+    varies = result.policy != "fixed" or flags["min_confidence"] > 0
+    most = f"{'up to ' * varies}{result.tree_nodes or result.block_size - 1}"
+    most += " in a tree" * bool(result.tree_nodes)
     size = flags["block_size"] or result.block_size
     parts = [f"{len(result.token_ids)} tokens{speed}", f"block {size} (drafts: {most}{drafts})"]
+    parts += ["lossy"] * result.lossy
     parts += [] if result.seed is None else [f"seed {result.seed}"]
     parts += [] if result.kv_type == "auto" else [f"KV {result.kv_type_used}"]
     if result.expert_hit_rate is not None and result.expert_bytes is not None:

@@ -1,6 +1,5 @@
 """A round's accepting step: from the target's scores to the tokens to emit, on the device or on the host."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -12,10 +11,13 @@ from mtp_kernels.weights import Floats
 from mtp_runtime.layers import Hidden
 from mtp_runtime.target import Target
 
-from ..speculation.contracts import Draft, NonFiniteLogits, Verifier
+from ..speculation.contracts import Draft, NonFiniteLogits, Targets, Verifier, parents_of
+from ..speculation.paths import chain, longest_path, path_to
 from ..speculation.sampling import Distribution, Sampler, softmax_weights
+from ..speculation.verifiers import declared
 
 _SCORED_AT_ONCE = 32  # rows of a prompt; each has a logit for every token
+NO_TREES = "this verifier judges only chains; use coupled or rejection, or declare yours with takes_trees=True"
 
 
 class Verdict(NamedTuple):
@@ -53,10 +55,11 @@ def score(target: Target, hidden: Hidden, acceptors: Sequence[Acceptor]) -> Scor
     return Scores(target.ops.tokens(np.where(np.isfinite(logits).all(-1), logits.argmax(-1), -1).tolist()), logits)
 
 
-def matching(drafts: Sequence[int], choices: Sequence[int]) -> list[int]:
-    """The choices up to the first that is not its draft."""
-    accepted = next((i for i, draft in enumerate(drafts) if draft != choices[i]), len(drafts))
-    return list(choices[: accepted + 1])
+def matching(drafts: Sequence[int], choices: Sequence[int], parents: Sequence[int] = ()) -> list[int]:
+    """The rows' choices, along the drafts that are the choice before them. By default the drafts are a chain."""
+    parents = parents or chain(len(drafts))
+    path = longest_path(parents, lambda index, depth: drafts[index] == choices[parents[index] + 1])
+    return [choices[index + 1] for index in (-1, *path)]
 
 
 class ArgmaxAcceptor:
@@ -75,7 +78,7 @@ class ArgmaxAcceptor:
         def read() -> tuple[list[int], list[int]]:
             ids = ops.read_tokens(outcome)
             drafted = ids[: len(drafts)]
-            return drafted, matching(drafted, ids[len(drafts) :])
+            return drafted, matching(drafted, ids[len(drafts) :], parents_of(drafts))
 
         return Verdict(read, choices)
 
@@ -93,19 +96,17 @@ class SamplingAcceptor:
     def __call__(self, scores: Scores, block: Array, drafts: Sequence[Draft]) -> Verdict:
         logits, drafted = scores.logits, self._target.ops.read_tokens(block)[1:]
 
-        @functools.cache
-        def target(row: int) -> Distribution:
-            if not np.isfinite(logits[row]).all():
-                raise NonFiniteLogits("model")
-            return self._sampler.distribution(logits[row], drafted[:row])
-
         def read() -> tuple[list[int], list[int]]:
             whole = [
-                Draft(token, draft.confidence, draft.distribution or Distribution.certain(token))
+                Draft(token, draft.confidence, draft.distribution or Distribution.certain(token), draft.parent)
                 for token, draft in zip(drafted, drafts, strict=True)
             ]
+            if any(draft.parent is not None for draft in drafts) and not declared(self._verify, "takes_trees"):
+                raise MtpError(NO_TREES)
+            target = Targets(self._sampler, logits, whole)
             tokens = [int(token) for token in self._verify(whole, target, self._sampler.random)]
-            if not tokens or tokens[:-1] != drafted[: len(tokens) - 1] or not 0 <= tokens[-1] < logits.shape[1]:
+            accepted = path_to(tokens[:-1], drafted, parents_of(drafts))
+            if len(accepted) != len(tokens) - 1 or not 0 <= tokens[-1] < logits.shape[1]:
                 raise MtpError(f"the verifier returned {tokens}; it must return the accepted drafts and one more token")
             return drafted, tokens
 
@@ -151,9 +152,9 @@ class LogprobAcceptor:
 
         def read() -> tuple[list[int], list[int]]:
             drafted, tokens = verdict.read()
-            for token, logits in zip(tokens, scores.logits, strict=False):
+            for token, index in zip(tokens, (-1, *path_to(tokens[:-1], drafted, parents_of(drafts))), strict=False):
                 if token >= 0:
-                    self._notes.append(Logprobs.of(token, logits, self._top))
+                    self._notes.append(Logprobs.of(token, scores.logits[index + 1], self._top))
             return drafted, tokens
 
         return Verdict(read)

@@ -1,21 +1,32 @@
 """One sequence in the decode loop: its state, and its own part in each step of a round."""
 
-import operator
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Array
+from mtp_kernels.trees import Tree, tree_of
 from mtp_runtime.layers import Hidden
 from mtp_runtime.state import State
 from mtp_runtime.target import Target
 
 from ..predictors import as_tokens
-from ..speculation.contracts import Context, DepthPolicy, DeviceDraft, Draft, Drafter, NonFiniteLogits, Round
+from ..speculation.contracts import (
+    Context,
+    DepthPolicy,
+    DeviceDraft,
+    Draft,
+    Drafter,
+    NonFiniteLogits,
+    Round,
+    parents_of,
+)
+from ..speculation.paths import path_to
 from ..speculation.sampling import Sampler
 from .acceptors import Acceptor, Verdict, score
+from .proposals import Proposals
 
 
 class Block(NamedTuple):
@@ -24,6 +35,8 @@ class Block(NamedTuple):
     tokens: Array  # the last that was emitted, then the drafts'
     drafts: Sequence[Draft] = ()
     dropped: Sequence[Draft] = ()  # made after those, and not verified
+    confidences: Sequence[float] = ()  # of both, as the policy saw them
+    tree: Tree | None = None  # of the rows, if they branch
 
 
 @dataclass
@@ -36,6 +49,13 @@ class Verification:
     experts: int | None  # distinct ones that the whole pass read
     drafted: Sequence[int] = ()  # these two are known once it has been accepted
     tokens: Sequence[int] = ()
+
+    @property
+    def path(self) -> Sequence[int]:
+        """The rows that led to the tokens to emit."""
+        if not (self.block.tree and self.tokens):
+            return range(len(self.tokens))
+        return [0, *(index + 1 for index in path_to(self.tokens[:-1], self.drafted, parents_of(self.block.drafts)))]
 
 
 class Snapshot(NamedTuple):
@@ -58,18 +78,22 @@ class Decoding:
     sampler: Sampler
     acceptor: Acceptor
     synchronised: bool = False  # waits after each phase, so that a lazy back end's can be timed
+    tree_nodes: int | None = None
+    deepest: int | None = None  # of drafts; by default, as many as the policy may have
 
     def __post_init__(self) -> None:
         target, layers = self.target, len(self.target.config.recurrent)
         self.state = target.new_state()
-        self.context = Context(target.ops, target.config.vocabulary, self.sampler, self.policy.reads_confidence)
+        self.context = Context(target.ops, target.config.vocabulary, self.sampler, self.policy.reads_confidence, layers)
+        self.context.tree_nodes = self.tree_nodes
         self.failure: Exception | None = None
         self.allowed, self._stops = 0, frozenset[int]()
         self.queued: Verification | None = None  # the next round's, if it has been started ahead
         self.timed = self.synchronised or not target.ops.lazy  # a clock around each phase means something
-        self.tapped = frozenset(self.drafter.layers if self.drafter else ())
-        if not self.tapped <= set(range(layers)):
-            raise MtpError(f"the drafter's layers must be from 0 to {layers - 1}, not {set(self.tapped)}")
+        wanted = set(self.drafter.layers if self.drafter else ())
+        if not wanted <= set(range(-layers, layers)):
+            raise MtpError(f"the drafter's layers must be from 0 to {layers - 1}, or -{layers} to -1, not {wanted}")
+        self.tapped = frozenset(layer % layers for layer in wanted)
 
     @property
     def tokens(self) -> list[int]:
@@ -132,54 +156,30 @@ class Decoding:
         """Allows that many more tokens, ending with the first that is in `stops`."""
         self.allowed, self._stops = count, frozenset(stops)
 
-    def _checked(self, proposed: Any) -> Draft:
-        if isinstance(proposed, DeviceDraft):
-            return proposed
-        draft = proposed if isinstance(proposed, Draft) else Draft(proposed)
-        if not hasattr(draft.token, "__index__") or not 0 <= draft.token < self.context.vocabulary:
-            last = self.context.vocabulary - 1
-            raise MtpError(f"the drafter proposed {draft.token!r:.40}; it must propose token ids from 0 to {last}")
-        if draft.distribution and not draft.distribution.probability(draft.token) > 0:
-            raise MtpError(
-                f"the drafter proposed {draft.token}, which its distribution lacks; draw with context.sample"
-            )
-        return Draft(operator.index(draft.token), min(1.0, max(0.0, float(draft.confidence))), draft.distribution)
-
-    def _depth(self, drafts: Sequence[Draft]) -> int:
-        wanted = self.policy.depth([draft.confidence for draft in drafts]) if self.drafter else 0
-        # Only the last may be dropped: a confidence depends on the drafts before it, and dropping those for
-        # what they are would bias sampling.
-        return max(0, len(drafts) - 1, min(wanted, self.policy.most, self.allowed - 1))
-
-    def _proposals(self) -> tuple[list[Draft], list[Draft]]:
-        """The drafts to verify, and any that the policy dropped."""
-        drafts: list[Draft] = []
-        wanted, constraints = self._depth(drafts), self.sampler.constraints
-        if self.drafter and wanted:
-            proposals = self.drafter.propose(self.context, min(self.policy.most, self.allowed - 1))
-            for proposed in proposals:
-                drafts.append(self._checked(proposed))
-                wanted = self._depth(drafts)
-                if constraints and not constraints.permits([draft.token for draft in drafts]):
-                    # One that was drawn by chance goes to the verifier, whose residual must make up for it.
-                    wanted = min(wanted, len(drafts) - (drafts[-1].distribution is None))
-                if wanted <= len(drafts):
-                    break
-            if isinstance(proposals, Generator):
-                proposals.close()
-        return drafts[:wanted], drafts[wanted:]
+    def _proposals(self) -> Proposals:
+        context, policy = self.context, self.policy
+        context.depth = min(self.deepest or policy.most, self.allowed - 1) if self.drafter else 0
+        context.least_extended = policy.least_extended
+        most = policy.most if self.tree_nodes and context.depth else min(policy.most, context.depth)
+        proposals = Proposals(context, policy, self.sampler.constraints, most)
+        if self.drafter:
+            proposals.collect(self.drafter)
+        return proposals
 
     def draft(self) -> Block:
         """The last token, and as many drafts after it as the policy wants."""
         ops = self.target.ops
         tokens = ops.tokens(self.tokens[-1:])
         try:
-            drafts, dropped = self._proposals()
-            if not drafts:
-                return Block(tokens, drafts, dropped)
-            joined = ops.join([tokens, *as_tokens(ops, [draft.token for draft in drafts])])
-            ops.start(joined)  # the device drafts while Python builds the verification
-            return Block(joined, drafts, dropped)
+            proposals = self._proposals()
+            drafts, rows = proposals.kept, tokens
+            if any(isinstance(draft, DeviceDraft) for draft in drafts):
+                rows = ops.join([tokens, *as_tokens(ops, [draft.token for draft in drafts])])
+                ops.start(rows)  # the device drafts while Python builds the verification
+            elif drafts:
+                rows = ops.tokens([self.tokens[-1], *(draft.token for draft in drafts)])
+            tree = tree_of([-1, *(parent + 1 for parent in parents_of(drafts))])
+            return Block(rows, drafts, proposals.dropped, proposals.confidences, tree)
         except Exception as error:
             self.failure = error
             return Block(tokens)
@@ -193,7 +193,7 @@ class Decoding:
             return False
 
     def accept(self, verified: Verification) -> Sequence[int]:
-        """The tokens to emit: the accepted drafts and one more, up to any stop token. None if it has failed."""
+        """The rows to keep, which give the accepted drafts and one more token, up to any stop. None if it failed."""
         if not self.failure:
             try:
                 drafted, tokens = verified.verdict.read()
@@ -203,7 +203,7 @@ class Decoding:
                 verified.drafted, verified.tokens = drafted, tokens
             except Exception as error:
                 self.failure = error
-        return verified.tokens
+        return verified.path
 
     def emit(self, verified: Verification) -> None:
         """Adds the round's tokens to the sequence, and shows the drafter their rows."""
@@ -211,7 +211,8 @@ class Decoding:
             self.allowed -= len(tokens)
             try:
                 self.sampler.advance(tokens)
-                self._show(verified.hidden.rows(slice(len(tokens))), tokens)
+                rows = self.target.ops.tokens(verified.path) if verified.block.tree else slice(len(tokens))
+                self._show(verified.hidden.rows(rows), tokens)
             except Exception as error:
                 self.failure = error
 
@@ -226,7 +227,8 @@ class Decoding:
             dropped=tuple(
                 ops.read_tokens(d.token)[0] if isinstance(d, DeviceDraft) else d.token for d in block.dropped
             ),
-            confidences=tuple(draft.confidence for draft in (*block.drafts, *block.dropped)) if read else (),
+            confidences=tuple(block.confidences) if read else (),
+            parents=tuple(parents_of(block.drafts)) if block.tree else (),
             distinct_experts=verified.experts,
             **times,
         )

@@ -20,6 +20,7 @@ from ..speculation.acceptance import Acceptance
 from ..speculation.constraints import Constraints
 from ..speculation.contracts import DepthPolicy, Drafter, NonFiniteLogits, Round
 from ..speculation.drafters.head import HeadDrafter
+from ..speculation.paths import chain
 from ..speculation.policies import Cutoff
 from ..speculation.sampling import Sampler, SharedNoise, Stream
 from .acceptors import Acceptor, ArgmaxAcceptor, LogprobAcceptor, Logprobs, SamplingAcceptor, prompt_logprobs
@@ -68,15 +69,17 @@ class Generation:
 
     def _policy(self) -> DepthPolicy:
         request = self.request
-        policy = request.policy(request.block_size - 1)
+        policy = request.policy(request.tree_nodes or request.block_size - 1)
+        policy = policy.for_trees() if request.tree_nodes else policy
         if policy.outlasts_sequence:
             drafting = (
                 request.block_size,
+                request.tree_nodes,
                 request.drafter,
-                request.draft_model and request.draft_model.checkpoint.path,
+                request.draft_model,
             )
             key = (type(policy), *drafting, request.sampling, request.verifier, request.min_confidence)
-            lasting = self.model.lasting_policies
+            lasting = self.model.lasting.setdefault(DepthPolicy, {})
             policy = lasting[key] = lasting.pop(key, policy)
             if len(lasting) > _MOST_LASTING:
                 del lasting[next(iter(lasting))]
@@ -108,9 +111,9 @@ class Generation:
         With `prefixes`, it starts from the longest snapshot, and leaves one for each prefix whose length is a border.
         """
         target, prompt, began = self.model.target, self.request.prompt_ids, time.perf_counter()
-        self._decoding = decoding = Decoding(
-            target, self.drafter, self.policy, self._sampler, self.acceptor, self.synchronised
-        )
+        roles = (self.drafter, self.policy, self._sampler, self.acceptor)
+        reach = (self.request.tree_nodes, self.request.block_size - 1)
+        self._decoding = decoding = Decoding(target, *roles, self.synchronised, *reach)
         if prefixes:
             if self._prompt_top is None and (snapshot := prefixes.longest(prompt)):  # it holds no scores
                 decoding.restore(snapshot, prompt)
@@ -206,17 +209,18 @@ class Generation:
 
     @property
     def acceptance(self) -> Acceptance:
-        return Acceptance.count(((len(r.drafts), r.accepted) for r in self.rounds), self.request.block_size - 1)
+        return Acceptance.of(self.rounds, self.request.block_size - 1)
 
     def warn_if_implausible(self) -> None:
         greedy_head = self.request.drafter is HeadDrafter and self.request.sampling.is_argmax
-        if greedy_head and (message := self.acceptance.warning):
+        if greedy_head and not self.request.tree_nodes and (message := self.acceptance.warning):
             warnings.warn(message, MtpWarning, stacklevel=3)
 
     def result(self) -> Result:
         model, tokens = self.model, self.token_ids
         tokenizer, stopped = model.checkpoint.tokenizer, tokens[-1] in self.request.stops
         kv_types, stream = model.target.savings
+        branched = self.request.tree_nodes or any(finished.parents for finished in self.rounds)
         streaming: dict[str, Any] = {}
         if stream:
             streaming = {f"expert_{name}": count for name, count in vars(self._traffic).items()}
@@ -236,6 +240,9 @@ class Generation:
             accepted=sum(r.accepted for r in self.rounds),
             round_drafts=[list(r.drafts) for r in self.rounds],
             round_accepted=[r.accepted for r in self.rounds],
+            tree_nodes=self.request.tree_nodes,
+            round_parents=[list(r.parents or chain(len(r.drafts))) for r in self.rounds] if branched else None,
+            lossy=self.request.block_size > 1 and verifiers.is_lossy(self.request.verifier),
             prefill_s=self._prefill_s,
             decode_s=self._decode_s,
             decode_tok_s=(len(tokens) - 1) / self._decode_s if self.rounds else None,

@@ -29,6 +29,9 @@ class Result:
     synthetic: bool  # the model is a stand-in, from `mtp synth`
     kv_type: str = "auto"  # as it was asked for
     kv_type_used: str = ""  # K/V
+    tree_nodes: int | None = None
+    round_parents: list[list[int]] | None = None  # for trees: each draft's parent, or -1 for the round's first token
+    lossy: bool = False  # the verifier's text is not distributed as the target's
     # With streamed experts. All but the last are of decoding, and a batch's sequences share them.
     expert_slots: int | None = None
     expert_hits: int | None = None

@@ -26,7 +26,7 @@ def play_round(batch: Sequence[Decoding]) -> list[Round | None]:
     runs_ahead = ahead.can_follow(passes)
     for sequence, verified in passes.items():
         # Accept: the drafts that the target agrees with, and one token of its own. Without drafts, that is one row.
-        rows = 1 if runs_ahead else len(sequence.accept(verified))
+        rows = [0] if runs_ahead else sequence.accept(verified)
         timer.verified([sequence])
         # Roll back: the state keeps those rows, and forgets the rest.
         sequence.state.commit(rows)

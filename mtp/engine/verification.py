@@ -16,7 +16,7 @@ def verify(blocks: Mapping[Decoding, Block]) -> dict[Decoding, Verification]:
     target, alone = next(iter(blocks)).target, len(blocks) == 1
     ops, tokens = target.ops, [block.tokens for block in blocks.values()]
     rows = [slice(*pair) for pair in pairwise(accumulate(map(len, tokens), initial=0))]
-    batch = Batch([sequence.state for sequence in blocks], rows, [None] * len(rows))
+    batch = Batch([sequence.state for sequence in blocks], rows, [block.tree for block in blocks.values()])
     tapped, experts_before = frozenset().union(*(sequence.tapped for sequence in blocks)), ops.experts_read
     hidden = target.forward(tokens[0] if alone else ops.join(tokens), batch, True, tapped)
     scores = score(target, hidden, [sequence.acceptor for sequence in blocks])

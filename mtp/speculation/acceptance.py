@@ -1,8 +1,11 @@
 """Acceptance, stored as counts. The rates are derived."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from .contracts import Round
 
 _PLAUSIBLE = 0.4  # working heads are reported at 0.6 to 0.9 for the first draft
 
@@ -10,7 +13,7 @@ _PLAUSIBLE = 0.4  # working heads are reported at 0.6 to 0.9 for the first draft
 @dataclass(frozen=True)
 class Acceptance:
     rounds: int
-    drafted_at: Sequence[int]  # [i]: rounds that proposed draft i + 1
+    drafted_at: Sequence[int]  # [i]: drafts at depth i + 1, of which a chain has one a round
     accepted_at: Sequence[int]  # [i]: rounds that accepted drafts 1 to i + 1
 
     @classmethod
@@ -19,6 +22,13 @@ class Acceptance:
         pairs = list(rounds)
         drafted_at, accepted_at = ([sum(pair[which] > i for pair in pairs) for i in range(depth)] for which in (0, 1))
         return cls(len(pairs), drafted_at, accepted_at)
+
+    @classmethod
+    def of(cls, rounds: Sequence[Round], depth: int) -> "Acceptance":
+        """Counts rounds whose drafts may be trees."""
+        drafted = Counter(place for finished in rounds for place in finished.depths)
+        accepted_at = [sum(finished.accepted > i for finished in rounds) for i in range(depth)]
+        return cls(len(rounds), [drafted[i + 1] for i in range(depth)], accepted_at)
 
     @property
     def rate(self) -> float | None:

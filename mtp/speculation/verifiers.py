@@ -1,38 +1,53 @@
 """Three ways to accept drafts. Each emits tokens with exactly the target's distribution."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mtp_kernels.errors import MtpWarning
 
-from .contracts import Draft, Verifier
+from .contracts import Draft, Targets, Verifier, parents_of
+from .paths import path_to
 from .sampling import Distribution, Randomness
 
-Targets = Callable[[int], Distribution]  # after that many drafts
 V = TypeVar("V", bound=Verifier)
 
 
-def declare(*, shares_noise: bool = False, matches_when_greedy: bool = False) -> Callable[[V], V]:
+def declare(
+    *, shares_noise: bool = False, matches_when_greedy: bool = False, takes_trees: bool = False, lossy: bool = False
+) -> Callable[[V], V]:
     """A decorator that says what a verifier does.
 
     Args:
         shares_noise: Target and drafter draw with the same noise, which depends on the position alone.
         matches_when_greedy: At temperature 0 it accepts just the drafts that are the target's choices, so it need not
             be called, nor the logits be read.
+        takes_trees: It heeds the drafts' parents. Any other is refused a tree.
+        lossy: Its text is not distributed as the target's. Reports mark its arms.
     """
 
     def mark(verifier: V) -> V:
         vars(verifier).update(shares_noise=shares_noise, _skipped_when_greedy=verifier if matches_when_greedy else None)
+        vars(verifier).update(takes_trees=takes_trees, lossy=lossy)
         return verifier
 
     return mark
 
 
+def declared(plugin: Callable[..., Any], name: str) -> bool:
+    """What a verifier or a drafter says of itself, even if it has been given parameters."""
+    return bool(getattr(plugin, name, isinstance(plugin, functools.partial) and getattr(plugin.func, name, False)))
+
+
 def shares_noise(verifier: Verifier) -> bool:
-    return bool(getattr(verifier, "shares_noise", False))
+    return declared(verifier, "shares_noise")
+
+
+def is_lossy(verifier: Verifier) -> bool:
+    return declared(verifier, "lossy")
 
 
 def matches_when_greedy(verifier: Verifier) -> bool:
@@ -52,7 +67,7 @@ def _residual(target: Distribution, draft: Draft, weight: float = 1) -> tuple[Di
     return (Distribution(target.ids, excess / mass) if mass else target), mass
 
 
-@declare(shares_noise=True, matches_when_greedy=True)
+@declare(shares_noise=True, matches_when_greedy=True, takes_trees=True)
 def coupled(drafts: Sequence[Draft], target: Targets, random: Randomness) -> list[int]:
     """Lets the target draw as it would alone. Drafts are often right because they used the same noise."""
     if not random.shared and len(target(0).ids) > 1:
@@ -61,20 +76,28 @@ def coupled(drafts: Sequence[Draft], target: Targets, random: Randomness) -> lis
             "the text depends on them; decorate that verifier with @mtp.verifiers.declare(shares_noise=True)"
         )
         warnings.warn(notice, MtpWarning, stacklevel=2)
-    tokens = [random.draw(target(0), 0)]
-    while len(tokens) <= len(drafts) and tokens[-1] == drafts[len(tokens) - 1].token:
-        tokens.append(random.draw(target(len(tokens)), len(tokens)))
+    drafted, parents, tokens = [draft.token for draft in drafts], parents_of(drafts), [random.draw(target(0), 0)]
+    while len(path := path_to(tokens, drafted, parents)) == len(tokens):
+        tokens.append(random.draw(target(path[-1] + 1), len(tokens)))
     return tokens
 
 
-@declare(matches_when_greedy=True)
+@declare(matches_when_greedy=True, takes_trees=True)
 def rejection(drafts: Sequence[Draft], target: Targets, random: Randomness) -> list[int]:
-    """Accepts token by token, with a residual (Leviathan et al., 2023; Chen et al., 2023)."""
-    tokens = [draft.token for draft in drafts]
-    for row, draft in enumerate(drafts):
-        if random.uniform() * _drawn_from(draft).probability(draft.token) >= target(row).probability(draft.token):
-            return [*tokens[:row], random.draw(_residual(target(row), draft)[0], row)]
-    return [*tokens, random.draw(target(len(drafts)), len(drafts))]
+    """Accepts token by token, with a residual (Leviathan et al., 2023; Chen et al., 2023).
+
+    In a tree, each sibling is tried in turn against what those before it left of the target.
+    """
+    tokens, reached, wanted = [], -1, target(0)
+    for index, (draft, parent) in enumerate(zip(drafts, parents_of(drafts), strict=True)):
+        if parent != reached:
+            continue
+        if random.uniform() * _drawn_from(draft).probability(draft.token) < wanted.probability(draft.token):
+            tokens.append(draft.token)
+            reached, wanted = index, target(index + 1)
+        else:
+            wanted = _residual(wanted, draft)[0]
+    return [*tokens, random.draw(wanted, len(tokens))]
 
 
 @declare(matches_when_greedy=True)

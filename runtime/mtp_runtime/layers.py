@@ -33,7 +33,7 @@ class Hidden(NamedTuple):
     residual: Array  # before the final norm
     taps: Mapping[int, Tap] = MappingProxyType({})  # by layer, for those that were asked for
 
-    def rows(self, rows: slice) -> "Hidden":
+    def rows(self, rows: slice | Array) -> "Hidden":
         taps = {layer: Tap(*(array[rows] for array in tap)) for layer, tap in self.taps.items()}
         return Hidden(self.normed[rows], self.residual[rows], taps)
 

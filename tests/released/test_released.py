@@ -1,5 +1,6 @@
 """What commit cc7027d wrote, and a program written against it. Never change or regenerate those files."""
 
+import ast
 import json
 import runpy
 import shutil
@@ -25,7 +26,14 @@ def copy(name, tmp_path):
 
 def test_the_program_prints_what_it_did(capsys):
     runpy.run_path(str(HERE / "program.py"), run_name="__main__")
-    assert capsys.readouterr().out == (HERE / "program.txt").read_text()
+    printed, released = capsys.readouterr().out.split("\n"), (HERE / "program.txt").read_text().split("\n")
+    for now, then in zip(printed, released, strict=True):
+        if then.startswith("{'backend'"):  # `load`'s options and defaults, which later releases add to
+            assert ast.literal_eval(now).items() >= ast.literal_eval(then).items()
+        elif then.startswith("['accepted'"):  # a result's attributes, likewise
+            assert set(ast.literal_eval(now)) >= set(ast.literal_eval(then))
+        else:
+            assert now == then
 
 
 def test_every_flag_stays_with_its_default():

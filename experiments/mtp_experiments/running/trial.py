@@ -9,7 +9,6 @@ from typing import Any
 
 from mtp import Model, load
 from mtp.engine.generation import Generation, decode_round
-from mtp.model import load_draft_model
 from mtp.prompt_files import Content, PromptRecord
 from mtp.settings import DECODING, LOADING, only
 from mtp.speculation.registry import ROLES
@@ -94,7 +93,6 @@ class Host:
     def __init__(self, plugins: Plugins) -> None:
         self._plugins = plugins
         self._model: Model | None = None
-        self._draft_models: dict[str, Model] = {}
         self._warm: set[Arm] = set()
         self._learnt: dict[Arm, dict[Any, Any]] = {}  # so that no arm's `auto` learns from another's
 
@@ -115,11 +113,7 @@ class Host:
         arm = job.arm
         options: Any = only(DECODING, vars(arm)) | {"seed": job.seed}
         options |= {role: self._plugins.get(f"{role}:{options[role]}", options[role]) for role in ROLES}
-        if arm.draft_model:
-            if arm.draft_model not in self._draft_models:
-                self._draft_models[arm.draft_model] = load_draft_model(arm.draft_model, self.model(job))
-            options["draft_model"] = self._draft_models[arm.draft_model]
-        self.model(job).lasting_policies = self._learnt.setdefault(arm, {})
+        self.model(job).lasting = self._learnt.setdefault(arm, {})
         return Generation(self.model(job), ids, **options | changes)
 
     def _companions(self, job: Job) -> list[Generation]:
@@ -175,4 +169,4 @@ class Host:
     def close(self) -> None:
         if self._model:
             self._model.checkpoint.release_pages()
-        self._model, self._draft_models = None, {}
+        self._model = None

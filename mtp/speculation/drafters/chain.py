@@ -1,14 +1,16 @@
 """What the drafters that predict one token after another have in common."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ...model import Model
-from ...predictors import Predictor
+from ...predictors import Prediction, Predictor
 from ..contracts import Context, Draft, Drafter
+from ..paths import Path
+from ..trees import grow_tree
 
 
 class ChainDrafter(Drafter):
-    """Drafts with a predictor, each draft after the last. That reads the committed tokens only when it must."""
+    """Drafts with a predictor, each draft after its parent. That reads the committed tokens only when it must."""
 
     reuses_prefixes = True
 
@@ -24,7 +26,23 @@ class ChainDrafter(Drafter):
             self.catch_up(context)
             self.predictor.settle()
 
+    def predictions(self, context: Context, paths: Sequence[Path]) -> Sequence[Prediction]:
+        self.catch_up(context)
+        return self.predictor.branch(paths)
+
+    def branch(self, context: Context, paths: Sequence[Path]) -> Sequence[Iterable[Draft]]:
+        """For each path, the drafts that could follow it, most confident first."""
+
+        def after(path: Path, prediction: Prediction) -> Iterator[Draft]:
+            ids, logits = prediction.logits()
+            yield from context.alternatives(logits, path, ids)
+
+        return list(map(after, paths, self.predictions(context, paths)))
+
     def propose(self, context: Context, count: int) -> Iterator[Draft]:
+        if context.tree_nodes:
+            yield from grow_tree(context, count, lambda paths: self.branch(context, paths))
+            return
         self.catch_up(context)
         tokens: list[int] = []
         while len(tokens) < count:

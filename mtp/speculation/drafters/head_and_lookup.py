@@ -1,23 +1,28 @@
-"""The MTP head and prompt lookup together."""
+"""The head and prompt lookup together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ...model import Model
 from ..contracts import Context, Draft
+from ..paths import Path
+from .copying import branch_with_copies
 from .head import HeadDrafter
 from .lookup import LookupDrafter
 
 
-class _LongLookup(LookupDrafter):
-    shortest = 3
-
-
 class HeadAndLookupDrafter(HeadDrafter):
-    """Copies where the match is long enough to beat the head, and costs nothing; elsewhere it asks the head."""
+    """Copies where the match is long enough to beat the head, and costs nothing; elsewhere it asks the head.
+
+    In a tree, both have a say at each draft.
+    """
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
-        self._lookup = _LongLookup(model)
+        self._long, self._short = LookupDrafter(model, shortest=3), LookupDrafter(model)
+
+    def branch(self, context: Context, paths: Sequence[Path]) -> Sequence[Iterable[Draft]]:
+        return branch_with_copies(context, paths, self._short, self.predictions)
 
     def propose(self, context: Context, count: int) -> Iterator[Draft]:
-        yield from list(self._lookup.propose(context, count)) or super().propose(context, count)
+        copied = [] if context.tree_nodes else list(self._long.propose(context, count))
+        yield from copied or super().propose(context, count)

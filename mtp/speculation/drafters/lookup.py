@@ -1,40 +1,40 @@
 """Prompt lookup."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Annotated
 
 from ...model import Model
+from ...settings import Setting
 from ..contracts import Context, Draft, Drafter
+from ..paths import Path
+from ..trees import grow_tree
+from .matches import LONGEST, Index, Match, confidence_of, continuations
 
 
 class LookupDrafter(Drafter):
-    """Finds the longest earlier match of the text's end, and copies what followed it."""
+    """Finds the longest earlier match of the text's end, and copies what followed it. A tree follows several."""
 
     reuses_prefixes = True
-    shortest = 2  # tokens that must match
-    _TRIED, _LONGEST = 16, 32  # recent places, and tokens of each, that are compared
 
-    def __init__(self, model: Model) -> None:
+    def __init__(
+        self, model: Model, *, shortest: Annotated[int, Setting(2, "Tokens that must match.", 1, LONGEST)] = 2
+    ) -> None:
         super().__init__(model)
-        self._after: dict[tuple[int, ...], list[int]] = defaultdict(list)  # the places that follow each n-gram
-        self._indexed = self.shortest
+        self._index = Index(shortest)
 
-    def _match(self, tokens: Sequence[int]) -> tuple[int, int]:
-        """The best match's length, and the place after it. Of equal matches, the latest."""
-        for place in range(self._indexed, len(tokens)):
-            self._after[tuple(tokens[place - self.shortest : place])].append(place)
-        self._indexed = max(self._indexed, len(tokens))
-        best = (0, 0)
-        for place in self._after.get(tuple(tokens[-self.shortest :]), [])[-self._TRIED :]:
-            length = self.shortest
-            while length < min(place, self._LONGEST) and tokens[place - length - 1] == tokens[-length - 1]:
-                length += 1
-            best = max(best, (length, place))
-        return best
+    def matches(self, context: Context, path: Path = ()) -> list[Match]:
+        """Those of the sequence's end, with some drafts after it."""
+        self._index.add(context.tokens, self._index.tokens)
+        return self._index.matches([*context.tokens[-LONGEST:], *path])
+
+    def branch(self, context: Context, paths: Sequence[Path]) -> list[list[Draft]]:
+        """For each path, the drafts that could follow it, most confident first."""
+        return [continuations(self.matches(context, path)) for path in paths]
 
     def propose(self, context: Context, count: int) -> Iterator[Draft]:
-        tokens = context.tokens
-        length, place = self._match(tokens)
-        for i in range(count if length else 0):
-            # A copy that reaches the end goes on with its own output. Longer matches are likelier to continue.
-            yield Draft(tokens[place + i % (len(tokens) - place)], (length + i) / (length + i + 2.5))
+        if context.tree_nodes:
+            yield from grow_tree(context, count, lambda paths: self.branch(context, paths))
+        elif found := self.matches(context):
+            length, place, text = max(found, key=lambda match: match.length)
+            for i in range(count):  # a copy that reaches the end goes on with its own output
+                yield Draft(text[place + i % (len(text) - place)], confidence_of(length + i))

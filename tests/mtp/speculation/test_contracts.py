@@ -16,7 +16,7 @@ from mtp.speculation.drafters.lookup import LookupDrafter
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 4))
 def test_lookup_copies_after_the_longest_latest_match(tokens, count, step):
-    drafter, context = LookupDrafter(None), type("Context", (), {})
+    drafter, context = LookupDrafter(None), type("Context", (), {"tree_nodes": None})
     for end in range(1, len(tokens) + 1, step):
         context.tokens = text = tokens[:end]
         matches = [(n, at) for at in range(end) for n in range(2, at + 1) if text[at - n : at] == text[-n:]]

@@ -17,6 +17,7 @@ from environment import BACKENDS, first_only
 from mtp.engine.acceptors import SamplingAcceptor
 from mtp.engine.decoding import Decoding
 from mtp.speculation import verifiers
+from mtp.speculation.contracts import parents_of
 from mtp.speculation.policies import Cutoff
 from mtp.speculation.sampling import Distribution, Sampler, Sampling, SharedNoise, Stream, all_ids
 from mtp_kernels import draws
@@ -98,7 +99,7 @@ class Chain:
     def new_state(self):
         return State([], ())
 
-    def forward(self, tokens, state, speculative=False, tapped=()):
+    def forward(self, tokens, state, speculative=False, tapped=(), tree=None):
         state = state.states[0] if isinstance(state, Batch) else state
         state.pending = len(tokens) * speculative
         return Hidden(tokens, tokens)
@@ -115,6 +116,13 @@ class Guesser(mtp.Drafter):
         self.ids = ids
 
     def propose(self, context, count):
+        if context.tree_nodes:
+
+            def after(path):
+                return context.alternatives(DRAFT[(*context.tokens, *path)[-1], self.ids], path, self.ids)
+
+            yield from mtp.drafters.grow_tree(context, count, lambda paths: map(after, paths))
+            return
         drafts = []
         for _ in range(count):
             draft = context.sample(DRAFT[(context.tokens + drafts)[-1], self.ids], drafts, self.ids)
@@ -130,13 +138,14 @@ def lenient(drafts, target, random):
     return [d.token for d in drafts] + [random.draw(target(len(drafts)), len(drafts))]
 
 
-def chance_of_fit(verifier, settings, ids, cutoff):
+def chance_of_fit(verifier, settings, ids, cutoff, nodes=None):
     """The p-value of whole answers from the real loop. The first token comes from the prefill, and is not scored."""
     counts, target = Counter(), Chain()
     for seed in range(RUNS):
         sampler = Sampler(settings, (SharedNoise if verifier is verifiers.coupled else Stream)(seed), TOKENS)
-        policy = Cutoff(mtp.DepthPolicy(2), cutoff)
-        decoding = Decoding(target, Guesser(ids), policy, sampler, SamplingAcceptor(target, sampler, verifier))
+        policy = Cutoff(mtp.DepthPolicy(nodes or 2), cutoff)
+        acceptor = SamplingAcceptor(target, sampler, verifier)
+        decoding = Decoding(target, Guesser(ids), policy, sampler, acceptor, tree_nodes=nodes, deepest=2)
         first = prefilled(decoding, [0])
         counts[first, *(token for finished in rounds(decoding, LENGTH - 1) for token in finished.tokens)] += 1
     steps = {
@@ -177,6 +186,29 @@ def test_every_verifier_keeps_the_targets_distribution(verifier, case):
 @pytest.mark.slow
 def test_a_biased_verifier_fails_that_test(case):
     assert chance_of_fit(lenient, *CASES[case]) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("verifier", "case"),
+    first_only(*itertools.product([verifiers.rejection, verifiers.coupled], CASES)),
+)
+@pytest.mark.slow
+def test_a_tree_of_sampled_candidates_keeps_the_targets_distribution(verifier, case):
+    settings, ids, cutoff = CASES[case]
+    assert chance_of_fit(verifier, settings, ids, cutoff / 4, nodes=5) > 0.001
+
+
+@pytest.mark.thorough
+def test_siblings_that_each_meet_the_whole_target_fail_that_test():
+    @verifiers.declare(takes_trees=True)
+    def forgetful(drafts, target, random):
+        for draft, parent in zip(drafts, parents_of(drafts), strict=True):
+            ratio = target(0).probability(draft.token) / draft.distribution.probability(draft.token)
+            if parent < 0 and random.uniform() < ratio:
+                return [draft.token, random.draw(target(drafts.index(draft) + 1), 1)]
+        return [random.draw(target(0), 0)]
+
+    assert chance_of_fit(forgetful, *CASES["plain"], nodes=5) < 1e-6
 
 
 def test_block_verification_accepts_more_than_rejection():

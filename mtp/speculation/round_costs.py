@@ -1,0 +1,55 @@
+"""What rounds cost, as a policy learns it from their times."""
+
+import math
+import statistics
+from collections import deque
+
+import numpy as np
+
+from .contracts import Round
+
+
+class RoundCosts:
+    """What verifying k drafts costs, in plain steps, on a machine whose speed drifts.
+
+    A Kalman filter over log times. Entry 0 of its state is a plain step's, and wanders; entry k is
+    what k drafts add to that, and barely moves.
+    """
+
+    _NOISE = 0.08**2
+
+    def __init__(self, most: int, slope: float = 0.3) -> None:
+        depths = np.arange(most + 1)
+        self._state = np.log1p(slope * depths)
+        # Unsure of the slope, so one depth's times inform the others; and of each depth, as kernels work in tiles.
+        self._variance = 0.4 * np.outer(self._state, self._state) + 0.003 * np.minimum.outer(depths, depths)
+        self._variance += np.diag([1e4] + [0.1**2] * most)
+        self._drift = np.diag([0.05**2] + [0.005**2] * most)
+        self._drafts: deque[float] = deque([0.05], maxlen=9)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        hopeful = self._state - 0.4 * np.sqrt(np.diag(self._variance))  # so that untried depths get tried
+        hopeful[0] = 0
+        self.verify: list[float] = np.exp(np.maximum.accumulate(hopeful)).tolist()
+        self.draft = statistics.median(self._drafts)
+
+    def learn(self, finished: Round, after_pause: bool) -> None:
+        """Takes in a round's times. After a pause the drafter has rows to catch up on, so its time is only a bound."""
+        depth, drafting = len(finished.drafts), finished.draft_s or 0
+        self._variance += self._drift
+        entries = [0, depth] if depth else [0]
+        surprise = math.log(max(finished.seconds - drafting, 1e-9)) - self._state[entries].sum()
+        shared = self._variance[entries].sum(0)
+        spread = shared[entries].sum() + self._NOISE
+        if (excess := (surprise / 1.5) ** 2 - spread) > 0:  # a stall or a change of speed, more likely than a cost
+            self._variance[0, 0] += excess / 2
+            shared[0] += excess / 2
+            spread += excess
+        self._state += shared * (surprise / spread)
+        self._variance -= np.outer(shared, shared / spread)
+        if finished.confidences:
+            draft = drafting / len(finished.confidences) / math.exp(self._state[0])
+            if not after_pause or draft < self.draft or len(self._drafts) < 3:
+                self._drafts.append(draft)
+        self._refresh()
