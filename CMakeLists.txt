@@ -15,7 +15,8 @@ set(exact_floats -ffp-contract=off -fno-math-errno)
 find_package(Threads REQUIRED)
 add_library(mtp_engine STATIC
   ${src}/attention.cpp ${src}/bus_guard.cpp ${src}/dispatch.cpp ${src}/engine.cpp
-  ${src}/feed_forward.cpp ${src}/gated_delta.cpp ${src}/kv_format.cpp ${src}/pool.cpp ${src}/shortlist.cpp)
+  ${src}/feed_forward.cpp ${src}/gated_delta.cpp ${src}/kv_format.cpp ${src}/operations.cpp ${src}/pool.cpp
+  ${src}/program.cpp ${src}/shortlist.cpp)
 target_compile_options(mtp_engine PRIVATE ${exact_floats})
 target_include_directories(mtp_engine INTERFACE ${src})
 target_link_libraries(mtp_engine PUBLIC Threads::Threads)
@@ -58,7 +59,7 @@ endif()
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE ${src}/bindings.cpp)
+  nanobind_add_module(_native NOMINSIZE ${src}/python/module.cpp ${src}/python/layer_operations.cpp)
   target_link_libraries(_native PRIVATE mtp_engine)
   install(TARGETS _native LIBRARY DESTINATION mtp_kernels)
 else()  # a plain CMake build, such as a cross build, makes the check of each target against portable

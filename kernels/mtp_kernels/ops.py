@@ -88,6 +88,10 @@ class Cost(NamedTuple):
     bytes: int
 
 
+# From rows of activations, and for each sequence its layers' states, its count of rows and its tree, to some arrays.
+Program = Callable[[Array, Sequence[tuple[Sequence[Any], int, Tree | None]]], Sequence[Array]]
+
+
 class Mlp(NamedTuple):
     gate: Handle
     up: Handle
@@ -227,6 +231,13 @@ class Ops(ABC):
     def running(self) -> AbstractContextManager[None]:
         """Surrounds a generation."""
         return nullcontext()
+
+    def record(self, forward: Callable[[Array], Sequence[Array]]) -> Program | None:
+        """The operations that `forward` calls, to be run again without Python; None if the back end cannot.
+
+        It gets a stand-in for the rows, and gives each mixer the number of its layer in place of a state.
+        """
+        return None
 
     # The operations.
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mtp_kernels.kv_types import KvTypes
-from mtp_kernels.ops import Array, AttentionSpec, GatedDeltaSpec, Mlp, Moe, Ops
+from mtp_kernels.ops import Array, AttentionSpec, GatedDeltaSpec, Mlp, Moe, Ops, Program
 from mtp_kernels.trees import Tree
 from mtp_kernels.weights import Stack
 
@@ -16,6 +16,8 @@ from .config import ModelConfig, Sight
 from .savings import IN_MEMORY, Savings
 from .schema import Tensors, floats
 from .state import Batch, State
+
+_MOST_RECORDED = 128  # rows; a longer pass hides Python's time, and should let Ctrl-C in
 
 
 class Tap(NamedTuple):
@@ -183,6 +185,8 @@ class Decoder:
         final_norm = ops.gamma(floats(tensors, "norm") * config.multipliers.logits)
         # A layer's last residual sum is fused with the norm that follows it.
         self._next_norms = [*(layer.input_norm for layer in self._layers[1:]), final_norm]
+        self._is_recordable = layer_class is Layer and not savings.stream  # it does nothing but call operations
+        self._programs: dict[tuple[bool, tuple[int, ...]], Program | None] = {}
 
     def new_state(self) -> State:
         return State([layer.mixer.new_state() for layer in self._layers], self._recurrent)
@@ -196,6 +200,51 @@ class Decoder:
         for layer, cache in zip(self._layers, state.layers, strict=True):
             layer.mixer.remember(x, cache)
         state.length += x.shape[0]
+
+    def _run(
+        self,
+        x: Array,
+        spans: Callable[[int], Spans],
+        speculative: bool,
+        tapped: Collection[int],
+        last_only: bool = False,
+        mixer_input: Array | None = None,
+    ) -> Hidden:
+        ops, eps, branch = self._ops, self._eps, self._branch
+        steps = zip(self._layers, self._next_norms, self._phases, strict=True)
+        ops.enter(self._phases[0][0])
+        normed = ops.rms_norm(x, self._layers[0].input_norm, eps) if mixer_input is None else mixer_input
+        taps = {}
+        for index, (layer, next_norm, (mixing, feeding)) in enumerate(steps):
+            trim = last_only and layer is self._layers[-1]
+            ops.enter(mixing)
+            mixed = layer.mixer(normed, spans(index), speculative, trim)
+            mixed = mixed if branch == 1 else ops.scale(mixed, branch)
+            x, middle = ops.add_norm(x[-1:] if trim else x, mixed, layer.mlp_norm, eps)
+            ops.enter(feeding)
+            fed = layer.feed(middle, layer.mlp)
+            fed = fed if branch == 1 else ops.scale(fed, branch)
+            x, following = ops.add_norm(x, fed, next_norm, eps)
+            if index in tapped:
+                taps[index] = Tap(normed, mixed, middle, fed, x)
+            normed = following
+        return Hidden(normed, x, taps)
+
+    def _run_recorded(self, x: Array, batch: Batch, speculative: bool, tapped: tuple[int, ...]) -> Hidden | None:
+        """As `_run`, in one call of a back end that can record it."""
+
+        def forward(rows: Array) -> list[Array]:
+            hidden = self._run(rows, lambda layer: [(layer, slice(None), None)], speculative, tapped)
+            return [hidden.normed, hidden.residual, *(array for layer in tapped for array in hidden.taps[layer])]
+
+        if (speculative, tapped) not in self._programs:
+            self._programs[speculative, tapped] = self._ops.record(forward)
+        if (program := self._programs[speculative, tapped]) is None:
+            return None
+        sequences = [(state.layers, rows.stop - rows.start, tree) for state, rows, tree in zip(*batch, strict=True)]
+        normed, residual, *rest = program(x, sequences)
+        size = len(Tap._fields)
+        return Hidden(normed, residual, {layer: Tap(*rest[at * size :][:size]) for at, layer in enumerate(tapped)})
 
     def __call__(
         self,
@@ -213,30 +262,20 @@ class Decoder:
         Speculative passes may follow each other only where no layer is recurrent; a `tree` is then of all their rows.
         A `mixer_input` is what the first layer's mixer reads, in place of the norm of `x`.
         """
-        states, rows, trees = state if isinstance(state, Batch) else Batch([state], [slice(0, x.shape[0])], [tree])
-        if any(each.pending for each in states) and (not speculative or any(self._recurrent)):
+        batch = state if isinstance(state, Batch) else Batch([state], [slice(0, x.shape[0])], [tree])
+        if any(each.pending for each in batch.states) and (not speculative or any(self._recurrent)):
             raise ValueError("the last speculative pass was not committed")
-        ops, eps, branch = self._ops, self._eps, self._branch
-        normed = ops.rms_norm(x, self._layers[0].input_norm, eps) if mixer_input is None else mixer_input
-        steps = zip(self._layers, self._next_norms, self._phases, strict=True)
-        taps = {}
-        for index, (layer, next_norm, (mixing, feeding)) in enumerate(steps):
-            spans = list(zip((each.layers[index] for each in states), rows, trees, strict=True))
-            trim = last_only and layer is self._layers[-1]
-            ops.enter(mixing)
-            mixed = layer.mixer(normed, spans, speculative, trim)
-            mixed = mixed if branch == 1 else ops.scale(mixed, branch)
-            x, middle = ops.add_norm(x[-1:] if trim else x, mixed, layer.mlp_norm, eps)
-            ops.enter(feeding)
-            fed = layer.feed(middle, layer.mlp)
-            fed = fed if branch == 1 else ops.scale(fed, branch)
-            x, following = ops.add_norm(x, fed, next_norm, eps)
-            if index in tapped:
-                taps[index] = Tap(normed, mixed, middle, fed, x)
-            normed = following
-        for each, some in zip(states, rows, strict=True):
+
+        def spans(layer: int) -> Spans:
+            return [(each.layers[layer], rows, own) for each, rows, own in zip(*batch, strict=True)]
+
+        hidden = None
+        if self._is_recordable and mixer_input is None and x.shape[0] <= (1 if last_only else _MOST_RECORDED):
+            hidden = self._run_recorded(x, batch, speculative, tuple(sorted(tapped)))
+        hidden = hidden or self._run(x, spans, speculative, tapped, last_only, mixer_input)
+        for each, rows in zip(batch.states, batch.rows, strict=True):
             if speculative:
-                each.pending += some.stop - some.start
+                each.pending += rows.stop - rows.start
             else:
-                each.length += some.stop - some.start
-        return Hidden(normed, x, taps)
+                each.length += rows.stop - rows.start
+        return hidden

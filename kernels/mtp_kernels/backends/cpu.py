@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native  # type: ignore[attr-defined]
-from ..ops import PHASES, Array, AttentionSpec, Cost, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops, Shortlist
+from ..ops import PHASES, Array, AttentionSpec, Cost, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops, Program, Shortlist
 from ..trees import Tree
 from ..weights import PACKED_GGUF_TYPES, Floats, MinifloatWeight, Stack, Weight, matrices, parts
 
@@ -123,6 +123,11 @@ class NativeOps(Ops):
         first, second = state.read(self._engine)
         return first, second
 
+    def record(self, forward: Callable[[Array], Sequence[Array]]) -> Program | None:
+        program = _native.Program(self._engine)
+        program.finish(forward(program.input))
+        return lambda x, sequences: program.run(x, [(s, rows, t.parents if t else ()) for s, rows, t in sequences])
+
     def embed(self, weight: Handle, tokens: Array) -> Array:
         return self._engine.embed(weight, tokens)
 
@@ -140,13 +145,13 @@ class NativeOps(Ops):
         return total, normed
 
     def linear(self, x: Array, weight: Handle) -> Array:
-        return self._engine.product(x, weight, True)
+        return self._engine.project(x, [weight], True)[0]
 
     def project(self, x: Array, weights: Sequence[Handle]) -> list[Array]:
-        return list(self._engine.project(x, weights))
+        return list(self._engine.project(x, weights, True))
 
     def logits(self, x: Array, weight: Handle) -> Array:
-        return self._engine.product(x, weight, False)
+        return self._engine.project(x, [weight], False)[0]
 
     def argmax(self, x: Array, weight: Handle) -> Array:
         return self._engine.argmax(x, weight)
@@ -161,12 +166,12 @@ class NativeOps(Ops):
         return lambda x: engine.likely_scores(x, shortlist)
 
     def mlp(self, x: Array, weights: Mlp) -> Array:
-        return self._engine.mlp(x, *weights)
+        return self._engine.mlp(x, weights)
 
     def moe(self, x: Array, weights: Moe) -> Array:
         assert weights.experts
         shared = (weights.shared_gate, *weights.shared) if weights.shared else ()
-        return self._engine.moe(x, weights.top_k, weights.normalized, weights.router, *weights.experts, shared)
+        return self._engine.moe(x, weights.top_k, weights.normalized, [weights.router, *weights.experts, *shared])
 
     def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
         chosen, shares = self._engine.route(self.logits(x, weights.router), weights.top_k, weights.normalized)

@@ -10,6 +10,7 @@ import pytest
 from mtp_kernels.backends.cpu import NativeOps, simd_targets
 from mtp_kernels.kv_types import CODE_BITS, KvTypes
 from mtp_kernels.ops import AttentionSpec, GatedDeltaSpec, Mlp, Moe
+from mtp_kernels.trees import Tree
 from mtp_kernels.weights import FLOAT_TYPES
 from weights import ENCODINGS, random_weight, widths
 
@@ -65,6 +66,10 @@ class Fuzzer:
         shared, results = self.floats(*x.shape), self.floats(shares.size, width)
         assert self.ops.mix_experts(x, weights, shared, self.floats(*shares.shape), results).shape == x.shape
 
+    def tree(self, rows):
+        parents = [int(self.rng.integers(-1, row)) for row in range(rows - 1)]
+        return self.pick([None, Tree([*parents, self.size(rows - 2)])])
+
     def gated_delta(self):
         sizes = keys, values, key_size, value_size = (
             2,
@@ -84,7 +89,13 @@ class Fuzzer:
         for rows in self.rng.integers(1, 6, 3).tolist():
             widths = {"qkv": channels, "z": values * value_size, "a": values, "b": values}
             speculative = self.pick([True, False])
-            self.ops.gated_delta(state, **{n: self.floats(rows, w) for n, w in widths.items()}, speculative=speculative)
+            inputs, tree = (
+                {n: self.floats(rows, w) for n, w in widths.items()},
+                self.tree(rows) if speculative else None,
+            )
+            self.ops.gated_delta(state, **inputs, speculative=speculative, tree=tree)
+            if tree:
+                state.gather([0, self.size(rows - 1)][:rows])
             if self.size(int(speculative)):
                 state.commit(self.size(self.pick(range(rows + 1))))
             state = self.pick([state, state.copy()])
@@ -98,11 +109,14 @@ class Fuzzer:
             *map(self.size, sizes), gated, self.pick([True, False]), 1e-6, *norms, self.floats(size // 2)
         )
         types = [*FLOAT_TYPES, *(CODE_BITS if size % 32 == 0 or self.rng.random() < 0.1 else ())]
-        spec = replace(spec, stored=KvTypes(self.pick(types), self.pick(types)))
+        spec = replace(spec, stored=KvTypes(self.pick(types), self.pick(types)), window=self.size(self.pick([0, 3])))
         cache = self.ops.kv_cache(self.ops.attention_layer(spec))
         for rows in (self.pick([1, 255, 300]), 5):
             k, v = (self.floats(rows, kv_heads * size) for _ in "kv")
-            self.ops.attention(cache, q=self.floats(min(rows, 6), heads * size * (1 + gated)), k=k, v=v)
+            self.ops.attention(
+                cache, q=self.floats(min(rows, 6), heads * size * (1 + gated)), k=k, v=v, tree=self.tree(rows)
+            )
+            cache.gather(self.size(cache.length - 1), [self.size(0)])
             cache = self.pick([cache, cache.copy()])
             cache.truncate(self.size(cache.length - 1))
             assert self.ops.read_state(cache)[0].shape[1] == cache.length

@@ -142,6 +142,9 @@ def test_selfcheck_passes(command, backend):
 
 def test_selfcheck_fails_on_a_broken_rollback(command, monkeypatch):
     class KeepsEverything(NativeOps):
+        def record(self, forward):
+            return None
+
         def gated_delta(self, state, *, speculative, **inputs):
             return super().gated_delta(state.inner, **inputs, speculative=False)
 

@@ -157,6 +157,9 @@ class Counting:
     def __init__(self, ops):
         self.ops, self.calls = ops, []
 
+    def record(self, forward):
+        return None  # so that every operation is seen
+
     def __getattr__(self, name):
         found = getattr(self.ops, name)
         return (lambda *a, **k: self.calls.append((name, a)) or found(*a, **k)) if callable(found) else found

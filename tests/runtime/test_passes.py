@@ -1,4 +1,4 @@
-"""A tree's pass gives what each of its paths gives alone, on a hybrid MoE."""
+"""A pass gives the same whether its rows are a tree or each path alone, and whether it is recorded or not."""
 
 import numpy as np
 import pytest
@@ -9,9 +9,11 @@ import tiny
 from environment import needs_mlx
 from mtp.model import Model
 from mtp_kernels.backends import make_ops
+from mtp_kernels.backends.cpu import NativeOps
 from mtp_kernels.backends.reference import ReferenceOps
 from mtp_kernels.trees import Tree
 from mtp_runtime.read.opening import open_checkpoint
+from mtp_runtime.state import Batch
 
 SETUPS = [
     ("cpu", "bfloat16", None),
@@ -51,3 +53,23 @@ def test_random_trees_and_accepted_paths(target, seed, sizes):
         for found, wanted in zip(state.layers, alone[last].layers, strict=True):
             for pair in zip(ops.read_state(found), ops.read_state(wanted), strict=True):
                 assert_same(*pair)
+
+
+class Unrecorded(NativeOps):
+    def record(self, forward):
+        return None
+
+
+@pytest.mark.parametrize("kind", ["moe", "qwen2", "granite"])
+def test_a_recorded_pass_gives_the_bits_and_the_bytes_of_one_that_python_runs(tiny_model, kind):
+    def run(ops):
+        target, tokens = Model(open_checkpoint(tiny_model(kind)), ops).target, ops.tokens(range(7))
+        states = [target.new_state(), target.new_state()]
+        first = target.forward(tokens, states[0])
+        batch = Batch(states, [slice(0, 4), slice(4, 7)], [Tree([-1, 0, 0, 1]), None])
+        second = target.forward(tokens, batch, True, tapped={0, 1})
+        costs = [cost.bytes for cost in ops.costs().values()]
+        return [first.normed, second.normed, second.residual, *second.taps[0], *second.taps[1], costs]
+
+    for pair in zip(run(NativeOps("bfloat16", 2, True)), run(Unrecorded("bfloat16", 2, True)), strict=True):
+        np.testing.assert_array_equal(*pair)

@@ -1,0 +1,87 @@
+#include "operations.h"
+
+namespace mtp::operations {
+namespace {
+
+// A new array of x's shape, filled by body(offset of a row, that row of the result).
+template <class Body>
+Activations by_row(Engine& engine, const Activations& x, const Body& body) {
+  const Input in = x.input();
+  Activations out = Activations::make(x.rows, x.columns);
+  engine.for_rows(in.rows, in.columns, [&](int64_t row) { body(row * in.columns, out.data + row * in.columns); });
+  return out;
+}
+
+}  // namespace
+
+Activations add(Engine& engine, const Activations& x, const Activations& y) {
+  const bool broadcast = y.rows == 1;
+  y.shaped(broadcast ? 1 : x.rows, x.columns);
+  return by_row(engine, x, [&](int64_t at, float* total) {
+    std::copy_n(x.data + at, x.columns, total);
+    engine.kernels.blend(1, total, 1, broadcast ? y.data : y.data + at, int(x.columns));
+    engine.round(total, x.columns);
+  });
+}
+
+Activations scale(Engine& engine, const Activations& x, float factor) {
+  return by_row(engine, x, [&](int64_t at, float* scaled) {
+    for (size_t i = 0; i < x.columns; ++i) scaled[i] = factor * x.data[at + i];
+    engine.round(scaled, x.columns);
+  });
+}
+
+Activations rms_norm(Engine& engine, const Activations& x, std::span<const float> gamma, float eps) {
+  require(gamma.size() == x.columns, "a norm has the wrong length");
+  return by_row(engine, x,
+                [&](int64_t at, float* out) { engine.rms_norm(x.data + at, gamma.data(), eps, out, int(x.columns)); });
+}
+
+std::vector<Activations> project(Engine& engine, const Activations& x, const std::vector<const Matrix*>& weights,
+                                 bool round) {
+  Input in = x.input();
+  std::vector<Activations> outs;
+  std::vector<Product> products;
+  for (const Matrix* weight : weights) {
+    outs.push_back(Activations::make(x.rows, weight->rows));
+    products.push_back(engine.product(*weight, in, outs.back().data, in.rows));
+    products.back().round = round;
+  }
+  engine.run(products);
+  return outs;
+}
+
+Activations mlp(Engine& engine, const Activations& x, const Mlp& weights) {
+  Activations out = Activations::make(x.rows, x.columns);
+  mtp::mlp(engine, x.input(), weights, out.data);
+  return out;
+}
+
+Activations moe(Engine& engine, const Activations& x, const Moe& weights) {
+  Activations out = Activations::make(x.rows, x.columns);
+  mtp::moe(engine, x.input(), weights, out.data);
+  return out;
+}
+
+Activations gated_delta(Engine& engine, GatedDeltaState& state, const Activations& qkv, const Activations& z,
+                        const Activations& a, const Activations& b, bool speculative, Parents parents) {
+  const GatedDelta& l = state.layer();
+  const size_t rows = checked(qkv.rows), width = size_t(l.value_heads) * l.value_size;
+  Activations out = Activations::make(rows, width);
+  state.forward(engine, int(rows), qkv.shaped(rows, l.channels()), z.shaped(rows, width), a.shaped(rows, l.value_heads),
+                b.shaped(rows, l.value_heads), speculative, out.data, parents);
+  return out;
+}
+
+Activations attention(Engine& engine, KvCache& cache, const Activations& q, const Activations& k, const Activations& v,
+                      Parents parents) {
+  const Attention& l = cache.layer();
+  const size_t rows = checked(k.rows), width = size_t(l.kv_heads) * l.size;
+  const float* queries = q.rows ? q.shaped(checked(q.rows), l.query_width()) : nullptr;
+  Activations out = Activations::make(q.rows, size_t(l.heads) * l.size);
+  cache.forward(engine, int(rows), k.shaped(rows, width), v.shaped(rows, width), int(q.rows), queries, out.data,
+                parents);
+  return out;
+}
+
+}  // namespace mtp::operations
