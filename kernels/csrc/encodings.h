@@ -11,7 +11,7 @@ struct EncodingInfo {
   std::string_view name;
   Encoding encoding;
   int block_weights, block_bytes;
-  int grid_bytes = 0;
+  int grid_bytes = 0;  // of its codebook, as target/grid_formats.h lays it out
 };
 
 inline constexpr EncodingInfo kEncodings[] = {
@@ -37,11 +37,11 @@ inline constexpr EncodingInfo kEncodings[] = {
     {"MXFP4", Encoding::MXFP4, 32, 17},
     {"Q2_K", Encoding::Q2_K, 256, 84},
     {"Q3_K", Encoding::Q3_K, 256, 110},
-    {"IQ2_XXS", Encoding::IQ2_XXS, 256, 66, 2048},
-    {"IQ2_XS", Encoding::IQ2_XS, 256, 74, 4096},
-    {"IQ2_S", Encoding::IQ2_S, 256, 82, 8192},
-    {"IQ3_XXS", Encoding::IQ3_XXS, 256, 98, 1024},
-    {"IQ3_S", Encoding::IQ3_S, 256, 110, 2048},
+    {"IQ2_XXS", Encoding::IQ2_XXS, 256, 66, 528},
+    {"IQ2_XS", Encoding::IQ2_XS, 256, 74, 1040},
+    {"IQ2_S", Encoding::IQ2_S, 256, 82, 2064},
+    {"IQ3_XXS", Encoding::IQ3_XXS, 256, 98, 528},
+    {"IQ3_S", Encoding::IQ3_S, 256, 110, 1040},
 };
 
 inline const EncodingInfo& encoding_named(std::string_view name) {

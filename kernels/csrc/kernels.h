@@ -60,7 +60,7 @@ struct Matrix {
   const uint8_t* biases;
   Encoding scale_type;
   int group;
-  const uint8_t* grid;  // the IQ2 and IQ3 types' codebook of magnitudes
+  const uint8_t* grid;  // the IQ2 and IQ3 types' codebook
 };
 
 // One token's effect on a GDN state tile: S = decay * S + key (x) delta.
@@ -70,8 +70,8 @@ struct Update {
   float decay;
 };
 
-// Whether this CPU reads packed rows faster from several places at once than from one. Intel's do, and AMD's do not.
-extern const bool kPrefersStreams;
+// Whether this CPU reads memory fastest when it is asked far ahead, into its L2 cache, as AMD's do.
+extern const bool kFetchesFar;
 
 struct Kernels {
   const char* name;

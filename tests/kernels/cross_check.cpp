@@ -33,21 +33,26 @@ std::vector<uint8_t> bytes(size_t count) {
 }
 
 Values products(Engine& engine, const EncodingInfo& info) {
-  const int rows = 37, columns = info.block_weights == 256 ? 512 : info.block_weights == 32 ? 576 : 101, inputs = 19;
+  const int rows = 37, columns = info.block_weights == 256 ? 768 : info.block_weights == 32 ? 576 : 101, inputs = 19;
   const int64_t row_bytes = columns / info.block_weights * info.block_bytes;
   auto data = bytes(rows * row_bytes), scales = bytes(rows * columns / 32), biases = bytes(scales.size());
   std::vector<uint8_t> grid = bytes(info.grid_bytes);
-  for (uint8_t& magnitude : grid) magnitude &= 63;
+  for (size_t i = 0; i < grid.size(); ++i) grid[i] = generator() & (i + 16 < grid.size() ? 0x77 : 127);
   for (size_t at = 0; info.encoding == Encoding::MXFP4 && at < data.size(); at += 17) data[at] = 125;
   const Matrix w{info.encoding, rows,          columns,       data.data(), row_bytes,
                  scales.data(), biases.data(), Encoding::F16, 64,          grid.data()};
   Values x = noise(inputs * columns);
   engine.round(x.data(), x.size());
-  Values out(inputs * rows + columns), alone(rows);
-  Input input{x.data(), inputs, columns}, first{x.data(), 1, columns};
-  engine.run({engine.product(w, input, out.data(), inputs), engine.product(w, first, alone.data(), 1)});
+  Values out(inputs * rows + columns);
+  Input input{x.data(), inputs, columns};
+  engine.run({engine.product(w, input, out.data(), inputs)});
   engine.kernels.decode_row(w, rows - 1, &out[inputs * rows]);
-  if (!std::equal(alone.begin(), alone.end(), out.begin())) out[0] = NAN;  // not batch-invariant
+  auto is_invariant = [&](int count) {
+    Values fewer(count * rows);
+    engine.run({engine.product(w, input, fewer.data(), count)});
+    return std::equal(fewer.begin(), fewer.end(), out.begin());
+  };
+  if (!is_invariant(1) || !is_invariant(3) || !is_invariant(8) || !is_invariant(10)) out[0] = NAN;
   out.push_back(float(engine.kernels.argmax(x.data(), columns)));
   std::vector<float> direction(columns), centre(columns);
   direction[0] = 1;
@@ -133,6 +138,10 @@ int main() {
     for (std::string_view packed : {"q8_0", "q4_0", "q4_0r", "turbo4", "turbo3"})
       check(packed, Encoding::F16, false, [&](Engine& e) { return attention(e, packed, 96); });
     check("draws", Encoding::F32, false, draws);
+    if (kernels->multiply_bf16 && !bf16_products_agree(*kernels)) {
+      std::printf("%s fails its start-up check\n", kernels->name);
+      ++failures;
+    }
     std::printf("checked %s\n", kernels->name);
   }
   return failures != 0;

@@ -5,7 +5,7 @@
 constexpr int kBytes = 32;
 constexpr int kFloatTileInputs = 3;
 constexpr int kPackedTileInputs = 2;
-constexpr int kDirectInputs = 4;
+constexpr int kDirectInputs = 4, kDirectRows = 1;
 #include "vectors.h"
 #include "x86.h"
 
@@ -13,9 +13,8 @@ MTP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, 
 MTP_INLINE float sum(Floats x) { return sum_of_eight(x); }
 
 MTP_INLINE Floats sum_each(const Floats (&x)[4]) {
-  auto halved = [](__m256 a, __m256 b) MTP_LAMBDA {
-    return _mm256_permute2f128_ps(a, b, 0x21) + _mm256_blend_ps(a, b, 0xf0);
-  };
+  auto halved = [](__m256 a, __m256 b)
+                    MTP_LAMBDA { return _mm256_permute2f128_ps(a, b, 0x21) + _mm256_blend_ps(a, b, 0xf0); };
   const __m256 even = halved(x[0], x[2]), odd = halved(x[1], x[3]);
   const __m256 pairs = _mm256_shuffle_ps(even, odd, 0x44) + _mm256_shuffle_ps(even, odd, 0xee);
   return _mm256_permutevar8x32_ps(pairs + _mm256_movehdup_ps(pairs), (__m256i)Ints{0, 2, 4, 6});
@@ -75,6 +74,22 @@ MTP_INLINE Bytes low_words(Bytes a, Bytes b) { return (Bytes)_mm256_unpacklo_epi
 MTP_INLINE Bytes high_words(Bytes a, Bytes b) { return (Bytes)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b); }
 MTP_INLINE Bytes low_halves(Bytes a, Bytes b) { return (Bytes)_mm256_unpacklo_epi64((__m256i)a, (__m256i)b); }
 MTP_INLINE Bytes high_halves(Bytes a, Bytes b) { return (Bytes)_mm256_unpackhi_epi64((__m256i)a, (__m256i)b); }
+
+template <int Entries, int Count>
+MTP_INLINE void look_up_shorts(const uint8_t* table, Shorts (&x)[Count]) {
+  uint16_t index[Count][16];
+  MTP_UNROLLED for (int i = 0; i < Count; ++i) store(index[i], x[i]);
+  asm("" : "+m"(index));  // loading each index is quicker than extracting it
+  MTP_UNROLLED for (int i = 0; i < Count; ++i) {
+    x[i] =
+        (Shorts)_mm256_set_m128i((__m128i)look_up_eight(table, index[i] + 8), (__m128i)look_up_eight(table, index[i]));
+  }
+}
+
+template <int K>
+MTP_INLINE Bytes twice_each(Bytes a, Bytes b) {
+  return (Bytes)_mm256_shuffle_ps((__m256)a, (__m256)b, K * 0x55);
+}
 
 MTP_INLINE Floats look_up(const float* p, Ints index) {
   return _mm256_permutevar8x32_ps(load<Floats>(p), (__m256i)index);

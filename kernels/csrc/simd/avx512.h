@@ -6,9 +6,9 @@ constexpr int kBytes = 64;
 constexpr int kFloatTileInputs = 6;
 constexpr int kPackedTileInputs = 3;
 #ifdef __AVX512VNNI__
-constexpr int kDirectInputs = 8;
+constexpr int kDirectInputs = 8, kDirectRows = 2;
 #else
-constexpr int kDirectInputs = 4;
+constexpr int kDirectInputs = 4, kDirectRows = 1;
 #endif
 #include "vectors.h"
 #include "x86.h"
@@ -20,9 +20,8 @@ MTP_INLINE float sum(Floats x) {
 }
 
 MTP_INLINE Floats sum_each(const Floats (&x)[4]) {
-  auto halved = [](__m512 a, __m512 b) MTP_LAMBDA {
-    return _mm512_shuffle_f32x4(a, b, 0x44) + _mm512_shuffle_f32x4(a, b, 0xee);
-  };
+  auto halved = [](__m512 a, __m512 b)
+                    MTP_LAMBDA { return _mm512_shuffle_f32x4(a, b, 0x44) + _mm512_shuffle_f32x4(a, b, 0xee); };
   const __m512 front = halved(x[0], x[1]), back = halved(x[2], x[3]);
   __m512 pieces = _mm512_shuffle_f32x4(front, back, 0x88) + _mm512_shuffle_f32x4(front, back, 0xdd);
   pieces += _mm512_permute_ps(pieces, 0x4e);
@@ -90,6 +89,29 @@ MTP_INLINE Bytes low_words(Bytes a, Bytes b) { return (Bytes)_mm512_unpacklo_epi
 MTP_INLINE Bytes high_words(Bytes a, Bytes b) { return (Bytes)_mm512_unpackhi_epi32((__m512i)a, (__m512i)b); }
 MTP_INLINE Bytes low_halves(Bytes a, Bytes b) { return (Bytes)_mm512_unpacklo_epi64((__m512i)a, (__m512i)b); }
 MTP_INLINE Bytes high_halves(Bytes a, Bytes b) { return (Bytes)_mm512_unpackhi_epi64((__m512i)a, (__m512i)b); }
+
+// One permutation serves 64 entries, and the indices' higher bits choose among those.
+template <int Entries, int Count>
+MTP_INLINE void look_up_shorts(const uint8_t* table, Shorts (&x)[Count]) {
+  if constexpr (Entries == 64) {
+    const __m512i low = load<__m512i>(table), high = load<__m512i>(table + kBytes);
+    MTP_UNROLLED for (Shorts& some : x) some = (Shorts)_mm512_permutex2var_epi16(low, (__m512i)some, high);
+  } else {
+    Shorts low[Count], high[Count];
+    MTP_UNROLLED for (int i = 0; i < Count; ++i) low[i] = high[i] = x[i];
+    look_up_shorts<Entries / 2>(table, low);
+    look_up_shorts<Entries / 2>(table + Entries, high);
+    MTP_UNROLLED for (int i = 0; i < Count; ++i) {
+      const __mmask32 is_high = _mm512_test_epi16_mask((__m512i)x[i], _mm512_set1_epi16(Entries / 2));
+      x[i] = (Shorts)_mm512_mask_blend_epi16(is_high, (__m512i)low[i], (__m512i)high[i]);
+    }
+  }
+}
+
+template <int K>
+MTP_INLINE Bytes twice_each(Bytes a, Bytes b) {
+  return (Bytes)_mm512_shuffle_ps((__m512)a, (__m512)b, K * 0x55);
+}
 
 MTP_INLINE Floats look_up(const float* p, Ints index) { return _mm512_permutexvar_ps((__m512i)index, load<Floats>(p)); }
 

@@ -4,7 +4,7 @@
 constexpr int kBytes = 16;
 constexpr int kFloatTileInputs = 5;
 constexpr int kPackedTileInputs = 3;
-constexpr int kDirectInputs = 4;
+constexpr int kDirectInputs = 4, kDirectRows = 1;
 #include "vectors.h"
 
 MTP_INLINE Floats fma(Floats a, Floats b, Floats c) {

@@ -43,6 +43,22 @@ MTP_INLINE Floats look_up(const float* p, Ints index) {
   return Floats{p[index[0]], p[index[1]], p[index[2]], p[index[3]]};
 }
 
+// Each number in x becomes that entry of a table of 16-bit numbers.
+template <int Entries, int Count>
+MTP_INLINE void look_up_shorts(const uint8_t* table, Shorts (&x)[Count]) {
+  MTP_UNROLLED for (Shorts& some : x) {
+    uint16_t index[8];
+    store(index, some);
+    some = look_up_eight(table, index);
+  }
+}
+
+// Per piece: word K of a twice, then word K of b twice.
+template <int K>
+MTP_INLINE Bytes twice_each(Bytes a, Bytes b) {
+  return (Bytes)Words{((Words)a)[K], ((Words)a)[K], ((Words)b)[K], ((Words)b)[K]};
+}
+
 // The first piece becomes the sum of all pieces.
 MTP_INLINE Floats add_pieces(Floats x) { return x; }
 
@@ -58,9 +74,4 @@ MTP_INLINE Floats gather_f16(const uint8_t* p) {
 MTP_INLINE float read_f16(const uint8_t* p) {
   const uint64_t alone = load<uint16_t>(p);
   return load_f16(&alone)[0];
-}
-
-// out[i] = scale * (signed byte i of `bytes`), for 8 bytes.
-MTP_INLINE void scale_bytes(uint64_t bytes, float scale, float* out) {
-  for (int i = 0; i < 8; ++i) out[i] = scale * int8_t(bytes >> 8 * i);
 }

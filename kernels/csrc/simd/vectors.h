@@ -35,6 +35,14 @@ MTP_INLINE void store(void* p, T value) {
 
 MTP_INLINE Floats splat(float x) { return x - Floats{}; }
 
+// Hides a value from the optimizer.
+template <class Vector>
+MTP_INLINE void keep_in_register([[maybe_unused]] Vector& x) {
+#if defined(__x86_64__)
+  asm("" : "+v"(x));
+#endif
+}
+
 template <int N>
 struct Index {
   static constexpr int value = N;
@@ -77,4 +85,15 @@ MTP_INLINE Vector constant(Function element) {
   }(Function{});
   (void)element;
   return __builtin_bit_cast(Vector, table);
+}
+
+// Eight entries of a table of 16-bit numbers.
+typedef uint16_t EightShorts __attribute__((vector_size(16)));
+MTP_INLINE EightShorts look_up_eight(const uint8_t* table, const uint16_t* index) {
+  EightShorts found{};
+  MTP_UNROLLED for (int i = 0; i < 8; ++i) {
+    found[i] = load<uint16_t>(table + 2 * size_t(index[i]));
+    keep_in_register(found);  // or GCC loads every index first, and runs out of registers
+  }
+  return found;
 }

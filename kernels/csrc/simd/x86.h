@@ -9,11 +9,6 @@ MTP_INLINE float sum_of_eight(__m256 x) {
 
 MTP_INLINE float read_f16(const uint8_t* p) { return _cvtsh_ss(load<uint16_t>(p)); }
 
-MTP_INLINE void scale_bytes(uint64_t bytes, float scale, float* out) {
-  const __m256i wide = _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(int64_t(bytes)));
-  _mm256_storeu_ps(out, _mm256_mul_ps(_mm256_cvtepi32_ps(wide), _mm256_set1_ps(scale)));
-}
-
 // Each width defines these: sums of neighbouring products of unsigned codes and signed x, sums of
 // neighbouring 16-bit numbers, absolute values, and x with the codes' signs.
 MTP_INLINE Shorts pair_products(Bytes codes, Bytes x);

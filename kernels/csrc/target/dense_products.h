@@ -39,7 +39,7 @@ MTP_INLINE void multiply_dense_tile(const Matrix& w, int64_t first, int64_t stri
   const int pace = (ahead.pace + kTurns - 1) / kTurns;
   int64_t column = 0;
   for (; column + kLine <= w.columns; column += kLine, ahead.next += pace) {
-    unroll<kRowsAtOnce>([&](auto r) MTP_LAMBDA { prefetch_near(ahead.next + r.value * ahead.apart); });
+    prefetch_streams<kRowsAtOnce>(ahead.next, ahead.apart);
     unroll<kLine, Step::kColumns>([&](auto at) MTP_LAMBDA { step(column + at.value, Step::kColumns); });
   }
   for (; column < w.columns; column += Step::kColumns) step(column, int(w.columns - column));
@@ -72,7 +72,7 @@ void multiply_dense(const Matrix& w, int64_t begin, int64_t end, const void* con
   const int64_t most = batches == 1 || count > 48 ? end - begin : kRowsAtOnce * (fit ? fit : 1);
   for (int64_t start = begin; start < end; start += most) {
     const int64_t stop = end - start < most ? end : start + most, quarter = (stop - start) / kRowsAtOnce;
-    Streams ahead{w.data + start * w.row_bytes + kStreamAhead, quarter * w.row_bytes, 64};
+    Streams ahead{w.data + start * w.row_bytes + stream_ahead(), quarter * w.row_bytes, 64};
     if (batches > 1) ahead = {w.data + stop * w.row_bytes, most / kRowsAtOnce * w.row_bytes, (63 + batches) / batches};
     for_each_batch<kFloatTileInputs>(count, [&](auto inputs, int first) {
       multiply_dense_rows<Step, decltype(inputs)::value>(w, start, stop, batches == 1 ? quarter : 0, x + first,

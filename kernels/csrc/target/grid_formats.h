@@ -1,141 +1,191 @@
 // GGUF's IQ2 and IQ3 formats, in the form that formats.h describes. An index picks the magnitudes of 8 or 4
 // weights from a codebook, and each weight has a sign. A block of 256 begins with an FP16 factor.
+//
+// Matrix::grid is the codebook in 16 bits an entry, and then 16 codes. An entry's weight i is in nibble 3 - i % 4, as
+// the number of its magnitude: of 3 bits, or of 2 with weights 4..7 above the others. With the sign as its top bit,
+// that nibble picks a code.
 #pragma once
 
-// Four groups of 7 signs as 4 bytes. Each eighth sign makes its byte's parity even.
+// Four groups of 7 signs as 4 bytes, of which the top bits are left over.
+MTP_INLINE Words sevens_apart(Words sevens) {
+  const Words pairs = (sevens & 0x3fff) | (sevens << 2 & 0x3fff0000);
+  return (pairs & 0x007f007f) | (pairs << 1 & 0x7f007f00);
+}
+
+// Adds each byte's eighth sign, which makes its parity even.
 MTP_INLINE Words with_parity(Words sevens) {
-  const Words bytes = (sevens & 0x7f) | (sevens << 1 & 0x7f00) | (sevens << 2 & 0x7f0000) | (sevens << 3 & 0x7f000000);
-  Words parity = bytes ^ bytes << 4;
-  parity ^= (parity & 0x30303030) << 2;
-  return bytes | ((parity ^ parity << 1) & 0x80808080);
+  const Bytes odd = constant<Bytes, uint8_t>([](int i) { return (0x6996 >> i % 16 & 1) << 7; });
+  return sevens | (Words)shuffle(odd, (Bytes)(sevens ^ sevens >> 4) & 15);
 }
 
-// The vector whose element i is element(i), put together in registers.
-template <class Vector, class Function, int... I>
-MTP_INLINE Vector gathered(Function element, Pack<I...>) {
-  return Vector{element(I)...};
+// Bytes 2 * Half and the next of each lane, as its two 16-bit numbers.
+template <int Half>
+MTP_INLINE Shorts byte_pair(Words x) {
+  return (Shorts)shuffle(
+      (Bytes)x, constant<Bytes, uint8_t>([](int i) { return i % 2 ? 128 : i % 16 / 4 * 4 + 2 * Half + i % 4 / 2; }));
 }
 
-template <class Vector, class Function>
-MTP_INLINE Vector gathered(Function element) {
-  return gathered<Vector>(element, typename Indices<kBytes / sizeof(Vector{}[0])>::All{});
-}
-
-// Self gives, for a parcel of a block, `index(block, parcel, n)` of each Entry, and `signs(block, parcel)`.
-template <class Self, class Entry, int BlockBytes, bool SevenSigns>
+template <int BlockBytes, int Entries>
 struct Grid : FormatDefaults {
   static constexpr int kBits = 7, kZero = 64, kBlockBytes = BlockBytes, kUnitBytes = 2 * BlockBytes;
-  static constexpr bool kGrid = true;
+  static constexpr bool kGrid = true, kScaleInBlock = true;
+
+  // Two vectors of codes, from four magnitudes and the low four signs in each 16 bits.
+  static MTP_INLINE void put_codes(Shorts magnitudes, Shorts signs, const uint8_t* grid, Bytes* out) {
+    Shorts spreader = Shorts{} + 0x8421;
+    keep_in_register(spreader);  // or GCC multiplies by shifting and adding
+    const Codes picks = nibbles((Bytes)(magnitudes | ((signs & 15) * spreader & 0x8888)));
+    const Bytes codes = load_pieces<0>(grid + 2 * Entries);
+    out[0] = shuffle(codes, picks.low), out[1] = shuffle(codes, picks.high);
+  }
+
+  // Which of four weights put_codes leaves in a slot.
+  static constexpr int among_four(int slot) { return 3 - slot % 2 * 2 - slot / 4 % 2; }
+
+  static MTP_INLINE Floats scale(Floats factor, float step, Words nibble) {
+    return to_floats(nibble + nibble + 1) * (factor * step);
+  }
+};
+
+// Entries of 8 weights. Each half of a parcel has two.
+template <int BlockBytes, int Entries>
+struct GridOfEights : Grid<BlockBytes, Entries> {
+  static constexpr int weight(int parcel, int slot) {
+    return 32 * parcel + slot / 16 * 16 + slot % 4 / 2 * 8 + slot / 8 % 2 * 4 + GridOfEights::among_four(slot);
+  }
+
+  static MTP_INLINE void put_halves(Shorts (&entries)[2], const Shorts (&signs)[2], const uint8_t* grid, Bytes* out) {
+    look_up_shorts<Entries>(grid, entries);
+    MTP_UNROLLED for (int half = 0; half < 2; ++half) {
+      GridOfEights::put_codes(entries[half] & 0x3333, signs[half], grid, out + 4 * half);
+      GridOfEights::put_codes(entries[half] >> 2 & 0x3333, signs[half] >> 4, grid, out + 4 * half + 2);
+    }
+  }
+
+  // From a byte for each parcel, which end the block.
+  template <class In>
+  static MTP_INLINE void split_scales(const uint8_t* unit, Floats* out) {
+    const Words both = In::bytes(unit + BlockBytes - 16, [](int parcel, int c) { return c ? 128 : 8 + parcel; });
+    out[0] = GridOfEights::scale(In::factor(unit), 0.125f, both & 15);
+    out[1] = GridOfEights::scale(In::factor(unit), 0.125f, both >> 4);
+  }
+};
+
+// Per parcel: 4 indices, then a word of 28 signs under a 4-bit scale.
+struct IQ2_XXS : GridOfEights<66, 256> {
+  template <int First, int Word>
+  static MTP_INLINE Words word(const uint8_t* unit) {
+    return Lanes<IQ2_XXS, First>::template words<16>(unit + 2, [](int parcel) { return 2 * parcel + Word; });
+  }
 
   template <int First>
   static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid) {
-    unpack_part(unit + First / 8 * BlockBytes, First % 8, grid, out);
+    const Words indices = word<First, 0>(unit), signs = with_parity(sevens_apart(word<First, 1>(unit)));
+    Shorts entries[2] = {byte_pair<0>(indices), byte_pair<1>(indices)};
+    put_halves(entries, {byte_pair<0>(signs), byte_pair<1>(signs)}, grid, out);
   }
 
-  // Not inlined, as it is long.
-  __attribute__((noinline)) static void unpack_part(const uint8_t* p, int first, const uint8_t* grid, Bytes* out) {
-    if (kLanes >= 8) first = 0;
-    auto entry = [&](int at, int n) MTP_LAMBDA {
-      return load<Entry>(grid + sizeof(Entry) * Self::index(p + at / 8 * BlockBytes, first + at % 8, n));
-    };
-    Bytes magnitudes[8];
-    if constexpr (sizeof(Entry) == 8) {
-      from_pieces<0>(magnitudes, [&](auto at) MTP_LAMBDA -> Codes {
-        auto half = [&](int n) MTP_LAMBDA {
-          return (Bytes)gathered<Longs>([&](int i) MTP_LAMBDA { return entry(at.value + i / 2, n + i % 2); });
-        };
-        return {half(0), half(2)};
-      });
-    } else {
-      unroll<8>([&](auto v) MTP_LAMBDA {
-        magnitudes[v.value] = (Bytes)gathered<Words>([&](int i) MTP_LAMBDA { return entry(parcel(i), v.value); });
-      });
-    }
-    const Words words = gathered<Words>(
-        [&](int i) MTP_LAMBDA { return Self::signs(p + parcel(i) / 8 * BlockBytes, first + parcel(i) % 8); });
-    const Words signs = SevenSigns ? with_parity(words) : words;
-    unroll<8>([&](auto v) MTP_LAMBDA {
-      const Bytes negative = where_set<decltype(v)::value>(signs);
-      out[v.value] = (magnitudes[v.value] ^ negative) - negative + kZero;
-    });
+  template <int First>
+  static MTP_INLINE void scales(const uint8_t* unit, Floats* out, float*) {
+    out[0] = scale(Lanes<IQ2_XXS, First>::factor(unit), 0.125f, word<First, 1>(unit) >> 28);
   }
-
-  // Self gives `nibbles(block, half)`, a byte for each parcel. The scale is the factor * (2 * nibble + 1) * kStep.
-  static MTP_INLINE void read_scales(const Matrix& w, int64_t row, int rows, RowScales out) {
-    const uint8_t* p = w.data + row * w.row_bytes;
-    for (int parcel = 0; parcel < rows * w.columns / 32; parcel += 8, p += BlockBytes) {
-      const float factor = read_f16(p) * Self::kStep;
-      scale_bytes(2 * Self::nibbles(p, 0) + kEachByte, factor, out.scale + parcel);
-      if constexpr (Self::kSplit) scale_bytes(2 * Self::nibbles(p, 1) + kEachByte, factor, out.second + parcel);
-    }
-  }
-};
-
-// The top nibbles of 8 bytes that are Stride apart.
-template <int Stride>
-MTP_INLINE uint64_t top_nibbles(const uint8_t* p) {
-  uint64_t bytes = 0;
-  unroll<8>([&](auto i) MTP_LAMBDA { bytes |= uint64_t(p[Stride * i.value]) << 8 * i.value; });
-  return bytes >> 4 & 15 * kEachByte;
-}
-
-// Per parcel: 4 indices, then a word of 28 signs under a 4-bit scale.
-struct IQ2_XXS : Grid<IQ2_XXS, uint64_t, 66, true> {
-  static constexpr float kStep = 0.125f;
-  static MTP_INLINE int index(const uint8_t* p, int parcel, int n) { return p[2 + 8 * parcel + n]; }
-  static MTP_INLINE uint32_t signs(const uint8_t* p, int parcel) { return load<uint32_t>(p + 6 + 8 * parcel); }
-  static MTP_INLINE uint64_t nibbles(const uint8_t* p, int) { return top_nibbles<8>(p + 9); }
 };
 
 // Per 8 weights: 7 signs over a 9-bit index. Then a 4-bit scale per 16.
-struct IQ2_XS : Grid<IQ2_XS, uint64_t, 74, true> {
-  static constexpr float kStep = 0.125f;
-  static constexpr bool kSplit = true, kSecondScales = true;
-  static MTP_INLINE int index(const uint8_t* p, int parcel, int n) {
-    return load<uint16_t>(p + 2 + 8 * parcel + 2 * n) & 511;
+struct IQ2_XS : GridOfEights<74, 512> {
+  static constexpr bool kSplit = true;
+
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid) {
+    using In = Lanes<IQ2_XS, First>;
+    const Shorts front = (Shorts)In::template words<16>(unit + 2, [](int parcel) { return 2 * parcel; });
+    const Shorts back = (Shorts)In::template words<16>(unit + 2, [](int parcel) { return 2 * parcel + 1; });
+    const Shorts signs = (Shorts)with_parity((Words)(front >> 9 | (back >> 1 & 0x7f00)));
+    Shorts entries[2] = {front & 511, back & 511};
+    put_halves(entries, {signs, signs >> 8}, grid, out);
   }
-  static MTP_INLINE uint32_t signs(const uint8_t* p, int parcel) {
-    const uint64_t apart = load<uint64_t>(p + 2 + 8 * parcel) >> 9 & 0x007f007f007f007f;
-    const uint64_t pairs = (apart | apart >> 9) & 0x00003fff00003fff;
-    return uint32_t(pairs | pairs >> 18);
-  }
-  static MTP_INLINE uint64_t nibbles(const uint8_t* p, int half) {
-    return load<uint64_t>(p + 66) >> 4 * half & 15 * kEachByte;
+
+  template <int First>
+  static MTP_INLINE void scales(const uint8_t* unit, Floats* out, float*) {
+    split_scales<Lanes<IQ2_XS, First>>(unit, out);
   }
 };
 
 // 32 indices, 32 bytes of signs, the indices' two top bits, then a 4-bit scale per 16.
-struct IQ2_S : Grid<IQ2_S, uint64_t, 82, false> {
-  static constexpr float kStep = 0.125f;
-  static constexpr bool kSplit = true, kSecondScales = true;
-  static MTP_INLINE int index(const uint8_t* p, int parcel, int n) {
-    return p[2 + 4 * parcel + n] | (p[66 + parcel] << (8 - 2 * n) & 0x300);
+struct IQ2_S : GridOfEights<82, 1024> {
+  static constexpr bool kSplit = true;
+
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid) {
+    using In = Lanes<IQ2_S, First>;
+    const Words lows = In::template words<8>(unit + 2, [](int parcel) { return parcel; });
+    const Words signs = In::template words<8>(unit + 34, [](int parcel) { return parcel; });
+    const Words top = In::bytes(unit + 66, [](int parcel, int c) { return c ? 128 : parcel; });
+    const Shorts tops = (Shorts)(top << 8 | top << 22);
+    Shorts entries[2] = {byte_pair<0>(lows) | (tops & 0x300), byte_pair<1>(lows) | (tops >> 4 & 0x300)};
+    put_halves(entries, {byte_pair<0>(signs), byte_pair<1>(signs)}, grid, out);
   }
-  static MTP_INLINE uint32_t signs(const uint8_t* p, int parcel) { return load<uint32_t>(p + 34 + 4 * parcel); }
-  static MTP_INLINE uint64_t nibbles(const uint8_t* p, int half) {
-    return load<uint64_t>(p + 74) >> 4 * half & 15 * kEachByte;
+
+  template <int First>
+  static MTP_INLINE void scales(const uint8_t* unit, Floats* out, float*) {
+    split_scales<Lanes<IQ2_S, First>>(unit, out);
+  }
+};
+
+// Entries of 4 weights, whose indices' low bytes follow the factor. Entries n and n + 4 share a lane.
+template <int BlockBytes, int Entries>
+struct GridOfFours : Grid<BlockBytes, Entries> {
+  static constexpr int weight(int parcel, int slot) {
+    return 32 * parcel + slot % 4 / 2 * 16 + slot / 8 * 4 + GridOfFours::among_four(slot);
+  }
+
+  // Bit n of each 16 in `tops` is an index's ninth.
+  template <class In>
+  static MTP_INLINE void put_parcels(const uint8_t* unit, Shorts tops, Words signs, const uint8_t* grid, Bytes* out) {
+    const Words front = In::template words<16>(unit + 2, [](int parcel) { return 2 * parcel; });
+    const Words back = In::template words<16>(unit + 2, [](int parcel) { return 2 * parcel + 1; });
+    const Shorts early = (Shorts)((front & 0xffff) | back << 16), late = (Shorts)(front >> 16 | (back & 0xffff0000));
+    Shorts entries[4] = {early & 255, early >> 8, late & 255, late >> 8};
+    MTP_UNROLLED for (int n = 0; n < 4; ++n) entries[n] |= tops << (8 - n) & 256;
+    look_up_shorts<Entries>(grid, entries);
+    MTP_UNROLLED for (int n = 0; n < 4; ++n) {
+      GridOfFours::put_codes(entries[n], (Shorts)signs >> 4 * n, grid, out + 2 * n);
+    }
   }
 };
 
 // 64 indices, then per parcel a word of 28 signs under a 4-bit scale.
-struct IQ3_XXS : Grid<IQ3_XXS, uint32_t, 98, true> {
-  static constexpr float kStep = 0.25f;
-  static MTP_INLINE int index(const uint8_t* p, int parcel, int n) { return p[2 + 8 * parcel + n]; }
-  static MTP_INLINE uint32_t signs(const uint8_t* p, int parcel) { return load<uint32_t>(p + 66 + 4 * parcel); }
-  static MTP_INLINE uint64_t nibbles(const uint8_t* p, int) { return top_nibbles<4>(p + 69); }
+struct IQ3_XXS : GridOfFours<98, 256> {
+  template <int First>
+  static MTP_INLINE Words word(const uint8_t* unit) {
+    return Lanes<IQ3_XXS, First>::template words<8>(unit + 66, [](int parcel) { return parcel; });
+  }
+
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid) {
+    put_parcels<Lanes<IQ3_XXS, First>>(unit, Shorts{}, with_parity(sevens_apart(word<First>(unit))), grid, out);
+  }
+
+  template <int First>
+  static MTP_INLINE void scales(const uint8_t* unit, Floats* out, float*) {
+    out[0] = scale(Lanes<IQ3_XXS, First>::factor(unit), 0.25f, word<First>(unit) >> 28);
+  }
 };
 
 // 64 indices, their top bits, 32 bytes of signs, then a 4-bit scale per 32.
-struct IQ3_S : Grid<IQ3_S, uint32_t, 110, false> {
-  static constexpr float kStep = 1;
-  static MTP_INLINE int index(const uint8_t* p, int parcel, int n) {
-    return p[2 + 8 * parcel + n] | (p[66 + parcel] << (8 - n) & 256);
+struct IQ3_S : GridOfFours<110, 512> {
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid) {
+    using In = Lanes<IQ3_S, First>;
+    const Words top = In::bytes(unit + 66, [](int parcel, int c) { return c ? 128 : parcel; });
+    const Words signs = In::template words<8>(unit + 74, [](int parcel) { return parcel; });
+    put_parcels<In>(unit, (Shorts)(top | top << 12), signs, grid, out);
   }
-  static MTP_INLINE uint32_t signs(const uint8_t* p, int parcel) { return load<uint32_t>(p + 74 + 4 * parcel); }
-  static MTP_INLINE uint64_t nibbles(const uint8_t* p, int) {
-    uint64_t bytes = load<uint32_t>(p + 106);
-    bytes = (bytes | bytes << 16) & 0x0000ffff0000ffff;
-    bytes = (bytes | bytes << 8) & 0x00ff00ff00ff00ff;
-    return (bytes | bytes << 4) & 15 * kEachByte;
+
+  template <int First>
+  static MTP_INLINE void scales(const uint8_t* unit, Floats* out, float*) {
+    using In = Lanes<IQ3_S, First>;
+    const Words both = In::bytes(unit + 94, [](int parcel, int c) { return c ? 128 : 12 + parcel / 2; });
+    out[0] = scale(In::factor(unit), 1, both >> In::each([](int parcel) { return parcel % 2 * 4; }) & 15);
   }
 };

@@ -104,11 +104,12 @@ int argmax(const float* x, int n) {
 
 uint64_t read_all(const uint8_t* data, size_t bytes) {
   Longs total{};
-  constexpr int kPlaces = 2 * kStreams, kTurn = 256;  // the fastest way that was found
-  const size_t share = bytes / (kPlaces * kTurn) * kTurn;
+  constexpr int kTurn = 256;  // the fastest ways that were found
+  const int places = kFetchesFar ? kStreams : 2 * kStreams;
+  const size_t share = bytes / (places * kTurn) * kTurn;
   for (size_t at = 0; at < share; at += kTurn) {
-    for (const uint8_t* p = data + at; p < data + kPlaces * share; p += share) {
-      unroll<kTurn, 64>([&](auto i) MTP_LAMBDA { prefetch_near(p + i.value + kStreamAhead); });
+    for (const uint8_t* p = data + at; p < data + places * share; p += share) {
+      prefetch_streams<1, kTurn>(p + stream_ahead(), 0);
       unroll<kTurn, kBytes>([&](auto i) MTP_LAMBDA { total ^= load<Longs>(p + i.value); });
     }
   }

@@ -23,11 +23,18 @@ namespace {
 #endif
 #include "floats.h"
 #include "tiling.h"
+#include "lanes.h"
 #include "formats.h"
+#include "k_formats.h"
 #include "more_formats.h"
 #include "grid_formats.h"
 #include "unpacking.h"
 #include "packed_products.h"
+#include "panel_products.h"
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#include "paired_products.h"
+#endif
+#include "quantized_products.h"
 #include "dense_products.h"
 #include "float_products.h"
 #include "sign_products.h"

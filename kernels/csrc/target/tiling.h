@@ -10,7 +10,21 @@ MTP_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 // one. So a product goes through four quarters of its rows side by side, and asks for each a short way ahead.
 constexpr int kStreams = 4, kStreamAhead = 1152;
 
-MTP_INLINE void prefetch_near(const void* p) { __builtin_prefetch(p, 0, 3); }
+// Where kFetchesFar, streams are asked for further ahead, and packed rows are read as one.
+constexpr int kFarStreamAhead = 2304, kFarAhead = 7168;
+
+// Asks for Size bytes at each of Places that are `apart`, in the way that suits this CPU.
+template <int Places, int Size = 64>
+MTP_INLINE void prefetch_streams(const uint8_t* p, int64_t apart) {
+  constexpr int kLines = (Size + 63) / 64;
+  if (kFetchesFar) {
+    MTP_UNROLLED for (int n = 0; n < Places * kLines; ++n) prefetch(p + n / kLines * apart + n % kLines * 64);
+  } else {
+    MTP_UNROLLED for (int n = 0; n < Places * kLines; ++n) __builtin_prefetch(p + n / kLines * apart + n % kLines * 64);
+  }
+}
+
+MTP_INLINE int stream_ahead() { return kFetchesFar ? kFarStreamAhead : kStreamAhead; }
 
 // Stores the first `rows` lanes, and at most four, `stride` apart.
 MTP_INLINE void store_four(Floats sums, int rows, float* out, int64_t stride) {

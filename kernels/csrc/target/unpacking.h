@@ -12,8 +12,8 @@ MTP_INLINE void with_format(Encoding encoding, Body&& body) {
     case Encoding::Affine8: return body(Affine<8>{});
     case Encoding::Q4_0: return body(Q4_0{});
     case Encoding::Q8_0: return body(Q8_0{});
-    case Encoding::Q4_K: return body(QK<4>{});
-    case Encoding::Q5_K: return body(QK<5>{});
+    case Encoding::Q4_K: return body(Q4_K{});
+    case Encoding::Q5_K: return body(Q5_K{});
     case Encoding::Q6_K: return body(Q6_K{});
     case Encoding::IQ4_XS: return body(IQ4_XS{});
     case Encoding::Q4_1: return body(Q_1<4>{});
@@ -81,7 +81,7 @@ struct Order {
       weight[at] = uint16_t(Format::weight(part * kLanes + Format::parcel(lane), 4 * vector + at % 4));
     }
   }
-  static constexpr int kRun = Format::weight(0, 1) == 1 ? 4 : 1;  // bytes that stay together
+  static constexpr int kRun = Format::weight(0, 3) == Format::weight(0, 0) + 3 ? 4 : 1;  // bytes that stay together
 };
 
 template <class Format>
@@ -120,7 +120,7 @@ void quantize_as(const Matrix& w, const float* x, uint8_t* out) {
     for (int block = 0; block < kLanes && first + 32 * block < w.columns; ++block) {
       float total;
       scales[block] = quantize_block(x + first + 32 * block, codes + 32 * block, total);
-      float* sum = sums + ((first + 32 * block) >> group_shift) * Format::kOffsetsInGroup;
+      float* sum = sums + Format::offset_place((first + 32 * block) >> group_shift) * Format::kOffsetsInGroup;
       if constexpr (Format::kOffsetsInGroup == 2) {
         int front = 0;
         for (int i = 0; i < 16; ++i) front += int8_t(codes[32 * block + i]);
@@ -151,12 +151,20 @@ void quantize_as(const Matrix& w, const float* x, uint8_t* out) {
   }
 }
 
+// One part of one weight row, in registers.
+template <class Format>
+struct Held {
+  Bytes held[8];
+  Floats scale[FormOf<Format>::kHalves];
+
+  MTP_INLINE Bytes codes(int v) const { return Format::codes(held, v) ^ uint8_t(kZeroCode<Format> - Format::kZero); }
+};
+
 // What an Unpacker keeps in memory. Its own fields then stay in registers, which short rows need.
 template <class Format>
 struct Workspace {
   static constexpr int kScales = kRowsAtOnce * kMaxPackedColumns / 32 + 4 * kParcels;
   alignas(64) float scale[Format::kScaleInBlock ? 1 : kScales];
-  alignas(64) float second[Format::kSecondScales ? kScales : 1];
   alignas(64) float offset[Format::kOffsets ? kScales * Format::kOffsetsInGroup : 1];
   uint8_t copy[kMaxPackedColumns / kUnit * Format::kUnitBytes + Format::kOverread];
 
@@ -167,96 +175,102 @@ struct Workspace {
   }
 };
 
+// The bytes that are read from the start of a row.
+template <class Format>
+MTP_INLINE int64_t reach_of(const Matrix& w) {
+  return (w.columns + kUnit - 1) / kUnit * Format::kUnitBytes + Format::kOverread;
+}
+
+// A format whose scales come with each part makes offsets for whole parts.
+template <class Format>
+MTP_INLINE int offsets_in_row(const Matrix& w) {
+  return (Format::kScaleInBlock ? parts_in(w.columns) * kLanes : w.columns / Format::group(w)) *
+         Format::kOffsetsInGroup;
+}
+
 // Unpacks a matrix's rows, a part at a time.
 template <class Format>
 class Unpacker {
  public:
-  static constexpr int kHalves = FormOf<Format>::kHalves;
   const int group_shift, groups, offset_count, parts;
 
   MTP_INLINE Unpacker(const Matrix& w, Workspace<Format>& space)
       : group_shift(__builtin_ctz(Format::group(w))),
         groups(w.columns >> group_shift),
-        offset_count(groups * Format::kOffsetsInGroup),
+        offset_count(offsets_in_row<Format>(w)),
         parts(parts_in(w.columns)),
         w_(w),
         space_(space),
-        reach_((w.columns + kUnit - 1) / kUnit * Format::kUnitBytes + Format::kOverread),
-        last_safe_(uintptr_t(w.data) + w.rows * w.row_bytes - reach_) {
-    unroll<kHalves>([&](auto half) MTP_LAMBDA {
-      constexpr int kHalf = decltype(half)::value;
-      index_[kHalf] = constant<Ints, int32_t>([](int lane) { return Format::scale_of(Format::parcel(lane), kHalf); }) >>
-                      (group_shift - 5);
-    });
-  }
+        reach_(reach_of<Format>(w)),
+        last_safe_(uintptr_t(w.data) + w.rows * w.row_bytes - reach_),
+        index_(constant<Ints, int32_t>([](int lane) { return Format::parcel(lane); }) >> (group_shift - 5)) {}
 
   // Takes the scales of rows `first`, `first + stride`... Doing a few at once keeps their stores apart from their
   // loads.
   MTP_INLINE void start(int64_t first, int rows, int64_t stride = 1) {
-    next_ = w_.data + first * w_.row_bytes, step_ = stride * w_.row_bytes;
+    first_ = w_.data + first * w_.row_bytes, step_ = stride * w_.row_bytes;
     if constexpr (!Format::kScaleInBlock) {
       const int together = stride == 1 ? rows : 1;
       for (int row = 0; row < rows; row += together)
         Format::read_scales(w_, first + row * stride, together, scales(row));
       store(scales(rows).scale, Floats{});
-      if constexpr (Format::kSecondScales) store(scales(rows).second, Floats{});
       if constexpr (Format::kOffsets) store(scales(rows).offset, Floats{});
     }
   }
 
   MTP_INLINE RowScales scales(int row) const {
-    return {space_.scale + row * groups, space_.second + Format::kSecondScales * row * groups,
-            space_.offset + Format::kOffsets * row * offset_count};
+    return {space_.scale + row * groups, space_.offset + Format::kOffsets * row * offset_count};
   }
 
   MTP_INLINE const float* offsets(int row) const { return scales(row).offset; }
 
-  // Calls body(part, codes, scales by half) for the next row, which is the `row`th since start(). A
-  // last, partial unit runs on into the row after, where it meets zero activations; only at the end
-  // of the matrix does a row come from a padded copy. It asks for the bytes that are `ahead` of those.
-  template <class Body>
-  MTP_INLINE void row(int row, int64_t ahead, Body&& body) {
-    const uint8_t* unit = next_;
-    if (__builtin_expect(uintptr_t(unit) > last_safe_, 0)) unit = space_.padded(unit, w_.row_bytes, reach_);
-    next_ += step_;
-    const RowScales own = scales(row);
+  // Calls body(part, one Held for each row) for Rows rows, from the `row`th since start(). A last, partial unit runs
+  // on into the row after, where it meets zero activations; only at the end of the matrix does a row come from a
+  // padded copy, and then Rows must be 1. It asks for the bytes that are `ahead` of those.
+  template <int Rows, class Body>
+  MTP_INLINE void rows(int row, int64_t ahead, Body&& body) {
+    const uint8_t* unit = first_ + row * step_;
+    if (Rows == 1 && __builtin_expect(uintptr_t(unit) > last_safe_, 0))
+      unit = space_.padded(unit, w_.row_bytes, reach_);
+    const bool adjoin = Rows > 1 && step_ == w_.row_bytes;  // then they are asked for as one stream
+    const int64_t apart = adjoin ? Format::kUnitBytes : step_, pace = (adjoin ? Rows : 1) * Format::kUnitBytes;
+    const uint8_t* wanted = unit + ahead;
     int part = 0;
     do {
-      MTP_UNROLLED for (int at = 0; at < Format::kUnitBytes; at += 64) prefetch_near(unit + ahead + at);
+      prefetch_streams<Rows, Format::kUnitBytes>(wanted, apart);
       unroll<kParcels, kLanes>([&](auto first) MTP_LAMBDA {
-        constexpr int kFirst = decltype(first)::value;
-        if (kFirst && part == parts) return;
-        Bytes codes[8];
-        Floats scale[kHalves];
-        if constexpr (Format::kGrid)
-          Format::template unpack<kFirst>(unit, codes, w_.grid);
-        else
-          Format::template unpack<kFirst>(unit, codes);
-        if constexpr (kZeroCode<Format> != Format::kZero) {
-          MTP_UNROLLED for (int v = 0; v < 8; ++v) codes[v] ^= 128;
+        if (first.value && part == parts) return;
+        Held<Format> held[Rows];
+        MTP_UNROLLED for (int r = 0; r < Rows; ++r) {
+          unpack<decltype(first)::value>(unit + r * step_, scales(row + r), part, held[r]);
         }
-        if constexpr (Format::kScaleInBlock) {
-          scale[0] = gather_f16<Format>(unit + kFirst * Format::kParcelBytes);
-        } else {
-          const int at = part * 32 * kLanes >> group_shift;
-          scale[0] = look_up(own.scale + at, index_[0]);
-          if constexpr (Format::kSplit)
-            scale[1] = look_up((Format::kSecondScales ? own.second : own.scale) + at, index_[1]);
-        }
-        body(part++, codes, scale);
+        body(part++, held);
       });
-      unit += Format::kUnitBytes;
+      unit += Format::kUnitBytes, wanted += pace;
     } while (part < parts);
   }
 
  private:
+  template <int First>
+  MTP_INLINE void unpack(const uint8_t* unit, RowScales own, int part, Held<Format>& out) const {
+    if constexpr (Format::kGrid)
+      Format::template unpack<First>(unit, out.held, w_.grid);
+    else
+      Format::template unpack<First>(unit, out.held);
+    if constexpr (Format::kScaleInBlock) {
+      Format::template scales<First>(unit, out.scale, own.offset + part * kLanes * Format::kOffsetsInGroup);
+    } else {
+      out.scale[0] = look_up(own.scale + (part * 32 * kLanes >> group_shift), index_);
+    }
+  }
+
   const Matrix w_;
   Workspace<Format>& space_;
-  const int64_t reach_;  // bytes read from the start of a row
+  const int64_t reach_;
   const uintptr_t last_safe_;
-  const uint8_t* next_ = nullptr;
+  const uint8_t* first_ = nullptr;
   int64_t step_ = 0;
-  Ints index_[kHalves];
+  const Ints index_;  // of each lane's scale
 };
 
 template <class Format>
@@ -264,7 +278,9 @@ void decode_packed_row(const Matrix& w, int64_t row, float* out) {
   Workspace<Format> space;
   Unpacker<Format> unpacker(w, space);
   unpacker.start(row, 1);
-  unpacker.row(0, w.row_bytes, [&](int part, const Bytes* codes, const Floats* scale) MTP_LAMBDA {
+  unpacker.template rows<1>(0, w.row_bytes, [&](int part, const Held<Format>* held) MTP_LAMBDA {
+    Bytes codes[8];
+    MTP_UNROLLED for (int v = 0; v < 8; ++v) codes[v] = held->codes(v);
     uint8_t natural[32 * kLanes];
     float scales[2 * kLanes];  // per 16 weights
     for (int at = 0; at < 32 * kLanes; at += Order<Format>::kRun) {
@@ -274,12 +290,12 @@ void decode_packed_row(const Matrix& w, int64_t row, float* out) {
     unroll<2 * kLanes>([&](auto i) MTP_LAMBDA {
       constexpr int kLane = decltype(i)::value / 2, kHalf = decltype(i)::value % 2, kParcel = Format::parcel(kLane);
       scales[Format::kSplit ? Format::weight(kParcel, 16 * kHalf) / 16 : 2 * kParcel + kHalf] =
-          scale[Format::kSplit ? kHalf : 0][kLane];
+          held->scale[Format::kSplit ? kHalf : 0][kLane];
     });
     for (int at = 0, column = part * 32 * kLanes; at < 32 * kLanes && column < w.columns;
          at += kLanes, column += kLanes) {
-      const float offset =
-          Format::kOffsets ? unpacker.offsets(0)[column * Format::kOffsetsInGroup >> unpacker.group_shift] : 0;
+      const int place = Format::offset_place(column * Format::kOffsetsInGroup >> unpacker.group_shift);
+      const float offset = Format::kOffsets ? unpacker.offsets(0)[place] : 0;
       const Floats code =
           kUnsignedBytes ? __builtin_convertvector((Ints)load_bytes(natural + at), Floats) : load_int8(natural + at);
       store(out + column, fma(code - float(kZeroCode<Format>), splat(scales[at / 16]), splat(offset)));

@@ -32,13 +32,17 @@ def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 @cache
 def _codebook(encoding: str) -> NDArray[np.uint8] | None:
-    """The magnitudes that an IQ2 or IQ3 type's codes stand for, from the format's own library."""
+    """An IQ2 or IQ3 type's codebook, from the format's own library, laid out as `grid_formats.h` describes."""
     if not encoding.startswith(("IQ2", "IQ3")):
         return None
     import gguf
 
     (kind := getattr(gguf.quants, encoding)).init_grid()
-    return np.asarray(kind.grid, np.uint8).reshape(1, 1, -1)
+    grid = np.asarray(kind.grid, np.uint8)[0, 0]
+    magnitudes, place = np.unique(grid), np.arange(grid.shape[1])
+    entries = (np.searchsorted(magnitudes, grid) << (12 - place % 4 * 4 + place // 4 * 2)).sum(1).astype("<u2")
+    eight = np.resize(magnitudes, 8)
+    return np.concatenate([entries.view(np.uint8), 64 + eight, 64 - eight]).reshape(1, 1, -1)
 
 
 def _main_directions(sample: Floats, count: int) -> Floats:

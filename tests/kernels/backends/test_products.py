@@ -87,14 +87,14 @@ def at_end_of_memory(array):
 def test_nothing_is_read_past_the_end_of_a_tensor(simd, encoding):
     rng, ops = np.random.default_rng(2), NativeOps("float32", 1, True, simd)
     for columns in widths(encoding):
-        weight = random_weight(rng, encoding, 3, columns)
+        weight = random_weight(rng, encoding, int(rng.choice([3, 8])), columns)
         fields = {
             name: at_end_of_memory(a)
             for name in ("data", "scales", "biases")
             if (a := getattr(weight, name)) is not None
         }
         guarded, plain = ops.matrix(replace(weight, **fields)), ops.matrix(weight)
-        for x in np.split(rng.standard_normal((10, columns), np.float32), [1]):
+        for x in np.split(rng.standard_normal((13, columns), np.float32), [1, 4]):
             assert np.array_equal(ops.logits(at_end_of_memory(x), guarded), ops.logits(x, plain))
         assert np.array_equal(ops.embed(guarded, ops.tokens([2])), ops.embed(plain, ops.tokens([2])))
 
