@@ -1,76 +1,58 @@
-"""The MTP head."""
+"""The MTP head, and the choice of a network for any kind of head."""
 
-import numpy as np
+from collections.abc import Sequence
 
-from mtp_kernels.ops import Array, Ids, Shortlist
+from mtp_kernels.ops import Array
 from mtp_kernels.trees import Tree
-from mtp_kernels.weights import Floats
 from mtp_runtime.checkpoint import HeadWeights
-from mtp_runtime.layers import Decoder, Hidden
+from mtp_runtime.layers import Hidden
 from mtp_runtime.schema import floats
 from mtp_runtime.state import State
-from mtp_runtime.target import Target
 
-_LARGE_VOCABULARY = 2**14  # below it, lm_head is too little of a draft to be worth approximating
+from .networks.base import ChainNetwork, Trunk
+from .networks.dflash import DFlash
+from .networks.dflash2 import DFlash2
+from .networks.dspark import DSpark
+from .networks.eagle3 import Eagle3
 
 
-class Head:
-    """A head on its target's back end.
+class Head(ChainNetwork):
+    """An MTP head. The state that it reads is the target's last."""
 
-    Row i reads the hidden state at token i and the embedding of token i + 1, and predicts i + 2.
-    """
-
-    def __init__(self, target: Target, weights: HeadWeights, cheap: bool = False) -> None:
-        self.ops = ops = target.ops
-        tensors = weights.tensors
+    def __init__(self, target: Trunk, weights: HeadWeights, cheap: bool = False) -> None:
+        super().__init__(target, weights, cheap)
         self._wiring = weights.wiring
-        self._embed = target.embed
-        self._eps = target.config.eps
-        self._embedding = ops.matrix(tensors["embed_tokens"]) if "embed_tokens" in tensors else target.embedding
-        self._lm_head = ops.matrix(tensors["lm_head"]) if "lm_head" in tensors else target.lm_head
-        self._embedding_norm = ops.gamma(floats(tensors, "pre_fc_norm_embedding"))
-        self._hidden_norm = ops.gamma(floats(tensors, "pre_fc_norm_hidden"))
-        self._fc = ops.matrix(tensors["fc"])
-        self._decoder = Decoder(ops, target.config.of_head(), tensors, target.savings, phase="drafting")
-        self._vocabulary = target.config.vocabulary
-        self._wants_cheap = cheap and ops.dtype != "float32" and self._vocabulary >= _LARGE_VOCABULARY
-        self._shortlist: Shortlist | None = None
+        self._embedding_norm = self.ops.gamma(floats(weights.tensors, "pre_fc_norm_embedding"))
+        self._hidden_norm = self.ops.gamma(floats(weights.tensors, "pre_fc_norm_hidden"))
 
-    def prepare(self) -> None:
-        """Builds the cheap `lm_head`, once. Plain decoding and a first token need not wait for it."""
-        if self._wants_cheap and self._shortlist is None:
-            self._shortlist = self.ops.shortlist(self._lm_head, self._vocabulary)
+    def inputs(self, rows: Sequence[Hidden]) -> Hidden:
+        if len(rows) == 1:
+            return rows[0]
+        return Hidden(self.ops.join([each.normed for each in rows]), self.ops.join([each.residual for each in rows]))
 
-    @property
-    def is_cheap(self) -> bool:
-        return self._shortlist is not None
-
-    def new_state(self) -> State:
-        return self._decoder.new_state()
+    def joined(self, hidden: Hidden, following: Array) -> Array:
+        """What `fc` reads."""
+        ops, eps = self.ops, self.config.eps
+        halves = [
+            ops.rms_norm(self.embed(following), self._embedding_norm, eps),
+            ops.rms_norm(hidden.residual if self._wiring.pre_norm else hidden.normed, self._hidden_norm, eps),
+        ]
+        return ops.join(halves[::-1] if self._wiring.hidden_first else halves, axis=1)
 
     def forward(
         self, hidden: Hidden, following: Array, state: State, speculative: bool = False, tree: Tree | None = None
     ) -> Hidden:
-        """Caches every row. Of committed ones, it returns only the last."""
-        ops = self.ops
-        ops.enter("drafting")
-        halves = [
-            ops.rms_norm(self._embed(self._embedding, following), self._embedding_norm, self._eps),
-            ops.rms_norm(hidden.residual if self._wiring.pre_norm else hidden.normed, self._hidden_norm, self._eps),
-        ]
-        joined = ops.join(halves[::-1] if self._wiring.hidden_first else halves, axis=1)
-        return self._decoder(ops.linear(joined, self._fc), state, speculative, last_only=not speculative, tree=tree)
-
-    def greedy(self, hidden: Hidden) -> Array:
         self.ops.enter("drafting")
-        if self._shortlist is None:
-            return self.ops.argmax(hidden.normed, self._lm_head)
-        ids, logits = self._shortlist(hidden.normed)
-        return self.ops.tokens([ids[logits.argmax()] if np.isfinite(logits).all() else -1])
+        x = self.ops.linear(self.joined(hidden, following), self._fc)
+        return self._decoder(x, state, speculative, last_only=not speculative, tree=tree)
 
-    def scores(self, hidden: Hidden) -> tuple[Ids | None, Floats]:
-        """One row's logits: for the listed tokens, or for all."""
-        self.ops.enter("drafting")
-        if self._shortlist:
-            return self._shortlist(hidden.normed)
-        return None, self.ops.read_floats(self.ops.logits(hidden.normed, self._lm_head))[0]
+
+_CHAINS: dict[str, type[Head | Eagle3]] = {"mtp": Head, "eagle3": Eagle3}
+_BLOCKS = {"dflash": DFlash, "dflash2": DFlash2, "dspark": DSpark}
+
+
+def make_head(target: Trunk, weights: HeadWeights, cheap: bool = False) -> ChainNetwork | DFlash:
+    """The network for those weights. A block's drafts share one read of `lm_head`, so `cheap` is only for chains."""
+    if weights.kind in _CHAINS:
+        return _CHAINS[weights.kind](target, weights, cheap)
+    return _BLOCKS[weights.kind](target, weights)

@@ -27,12 +27,13 @@ from mtp_runtime.tokenizer import Tokenizer
 from mtp_runtime.watch import watch
 from mtp_runtime.write.in_memory import quantized
 
-from .head import Head
-from .predictors import HeadPredictor, ModelPredictor, Predictor, StagedPredictor
+from .head import Head, make_head
+from .predictors import ModelPredictor, Predictor, StagedPredictor, predictor_of
 from .settings import LOADING, MODEL, PREFILL_CHUNK, LoadOptions, Source, resolved, show_settings
 
 DEMO = Path(__file__).parent / "demo"
-_BUNDLED = {"demo": DEMO, "smollm2-135m": Path(__file__).parent / "heads" / "smollm2-135m"}
+_HEADS = ("smollm2-135m", "demo-dflash", "demo-eagle3")
+_BUNDLED = {"demo": DEMO, **{name: Path(__file__).parent / "heads" / name for name in _HEADS}}
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
 
 
@@ -104,7 +105,7 @@ class Model:
         arrays = (array for _, weight in checkpoint.weights() for array in weight.arrays)
         files = watch(arrays, ops) if BACKENDS[ops.name].maps_weights or savings.stream else []
         self.target = Target(ops, checkpoint.config, checkpoint.tensors, savings, files)
-        self.head = Head(self.target, checkpoint.head, cheap_drafts) if checkpoint.head else None
+        self.head = make_head(self.target, checkpoint.head, cheap_drafts) if checkpoint.head else None
         self.ops = ops
         self.lasting: dict[Any, Any] = {}  # what drafters and policies keep from one sequence to the next, by owner
         self.draft_models: dict[Any, Model] = {}
@@ -165,10 +166,10 @@ class Model:
         return StagedPredictor(self.target, vocabulary, self.head)
 
     def head_predictor(self) -> Predictor:
-        """Follows one sequence with the MTP head."""
+        """Follows one sequence with the head, of whichever kind."""
         if self.head is None:
             raise MtpError(f"{self.checkpoint.path} has no MTP head; give one with --head")
-        return HeadPredictor(self.head)
+        return predictor_of(self.head)
 
     def logits(self, token_ids: Iterable[int]) -> Floats:
         """Float32 [tokens, vocabulary]: row i scores the token after `token_ids[i]`."""

@@ -1,14 +1,15 @@
-"""What a drafter can predict with: the MTP head, or a whole model, following one sequence on the model's back end."""
+"""What a drafter can predict with: a head, or a whole model, following one sequence on the model's back end."""
 
 import copy
 import functools
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mtp_kernels.errors import MtpError
+from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_kernels.ops import Array, Ids, Ops
 from mtp_kernels.trees import tree_of
 from mtp_kernels.weights import Floats
@@ -16,7 +17,8 @@ from mtp_runtime.layers import Hidden
 from mtp_runtime.state import State
 from mtp_runtime.target import Target
 
-from .head import Head
+from .networks.base import ChainNetwork
+from .networks.dflash import DFlash, Slots
 from .settings import PREFILL_CHUNK
 
 Path = tuple[int, ...]  # the tokens of some drafts, each of which follows the one before
@@ -46,7 +48,15 @@ def _joined(ops: Ops, rows: Sequence[Hidden]) -> Hidden:
     return Hidden(ops.join([each.normed for each in rows]), ops.join([each.residual for each in rows]))
 
 
+def _check_rows(count: int, new_tokens: int) -> None:
+    if count != new_tokens:
+        raise MtpError(f"the head got {count} rows for {new_tokens} new tokens; give it every context.rows once")
+
+
 class Predictor(ABC):
+    layers: Sequence[int] = ()  # the target's layers that its drafter must ask for
+    drafts_are_prefixes = True  # what it predicts does not depend on `expect`
+
     def __init__(self, ops: Ops, state: State) -> None:
         self.ops, self.state = ops, state
         self._last = Hidden(None, None)  # of the committed rows
@@ -68,6 +78,13 @@ class Predictor(ABC):
     def branch(self, paths: Sequence[Path]) -> list[Prediction]:
         """As `predict`, after each of several paths of token ids. Until the next `read`, each draft runs once."""
         return [self.predict(path) for path in paths]
+
+    def expect(self, drafts: int) -> None:  # noqa: B027
+        """Says how deep the coming drafts may reach. A head that drafts in blocks makes its block that long."""
+
+    def confidence(self, after: Sequence[Any] = ()) -> float | None:
+        """Its own estimate that the draft after those is accepted, if it makes one."""
+        return None
 
     def _forget_drafts(self) -> None:
         self.state.commit(0)
@@ -99,9 +116,9 @@ class Predictor(ABC):
 class HeadPredictor(Predictor):
     """Holds a row for each committed token, made from the target's hidden state, and for a while one for each draft."""
 
-    def __init__(self, head: Head) -> None:
+    def __init__(self, head: ChainNetwork) -> None:
         super().__init__(head.ops, head.new_state())
-        self._head = head
+        self._head, self.layers = head, head.layers
         self._chain: tuple[tuple[Any, Hidden], ...] = ()  # the drafts that have rows, and what each gave
 
     def _forget_drafts(self) -> None:
@@ -109,16 +126,11 @@ class HeadPredictor(Predictor):
         self._chain = ()
 
     def read(self, tokens: Sequence[int], rows: Sequence[Hidden] = ()) -> None:
+        following = tokens[self.length + 1 :]
+        _check_rows(sum(len(each.normed) for each in rows), len(following))
         if rows:
             self._forget_drafts()
-            rows = [_joined(self.ops, rows)]
-        following = tokens[self.length + 1 :]
-        if len(following) != (count := len(rows[0].normed) if rows else 0):
-            raise MtpError(
-                f"the head got {count} rows for {len(following)} new tokens; give it every context.rows once"
-            )
-        if rows:
-            self._last = self._head.forward(rows[0], self.ops.tokens(following), self.state)
+            self._last = self._head.forward(self._head.inputs(rows), self.ops.tokens(following), self.state)
 
     def predict(self, after: Sequence[Any] = ()) -> Prediction:
         continues = all(held is token for (held, _), token in zip(self._chain, after, strict=False))
@@ -141,6 +153,54 @@ class HeadPredictor(Predictor):
             before = _joined(self.ops, [self._held.get(path[:-1], self._last) for path in ready])
             self._hold(ready, functools.partial(self._head.forward, before))
         return [self._prediction(self._held.get(path, self._last)) for path in paths]
+
+
+class BlockPredictor(Predictor):
+    """Holds a row for each committed token but the last. One pass from that one gives all of a round's drafts."""
+
+    def __init__(self, head: DFlash) -> None:
+        super().__init__(head.ops, head.new_state())
+        self._head, self.layers, self.drafts_are_prefixes = head, head.layers, head.is_causal
+        self._drafts, self._anchor = head.design.trained_drafts, 0
+        self._slots: Slots | None = None
+
+    def _forget_drafts(self) -> None:
+        super()._forget_drafts()
+        self._slots = None
+
+    def read(self, tokens: Sequence[int], rows: Sequence[Hidden] = ()) -> None:
+        _check_rows(sum(len(each.normed) for each in rows), len(tokens) - 1 - self.length)
+        if rows or tokens[-1] != self._anchor:
+            self._slots, self._anchor = None, tokens[-1]
+        if rows:
+            self._head.remember(rows, self.state)
+
+    def expect(self, drafts: int) -> None:
+        if drafts > (trained := self._head.design.trained_drafts) >= self._drafts:
+            notice = f"the head was trained for --block-size {trained + 1}; in a longer block it may accept less"
+            warnings.warn(notice, MtpWarning, stacklevel=1)
+        if drafts != self._drafts:
+            self._slots, self._drafts = None, drafts
+
+    def _block_and_path(self, after: Sequence[Any]) -> tuple[Slots, list[Array]]:
+        self.expect(max(self._drafts, len(after) + 1))
+        if self._slots is None:
+            block = self.ops.tokens(self._head.block(self._anchor, self._drafts))
+            self._slots = self._head.slots(self._head.forward(block, self.state))
+            self.state.commit(0)
+        return self._slots, as_tokens(self.ops, [self._anchor, *after])
+
+    def predict(self, after: Sequence[Any] = ()) -> Prediction:
+        slots, path = self._block_and_path(after)
+        return Prediction(lambda: slots.best(path), lambda: slots.scores(path))
+
+    def confidence(self, after: Sequence[Any] = ()) -> float | None:
+        slots, path = self._block_and_path(after)
+        return slots.confidence(path)
+
+
+def predictor_of(head: ChainNetwork | DFlash) -> Predictor:
+    return BlockPredictor(head) if isinstance(head, DFlash) else HeadPredictor(head)
 
 
 class ModelPredictor(Predictor):
@@ -207,7 +267,7 @@ class ModelPredictor(Predictor):
 class StagedPredictor(ModelPredictor):
     """A model whose head guesses what follows the likeliest path, so that the same pass runs those drafts too."""
 
-    def __init__(self, target: Target, vocabulary: int, head: Head) -> None:
+    def __init__(self, target: Target, vocabulary: int, head: ChainNetwork) -> None:
         super().__init__(target, vocabulary)
         self._head = HeadPredictor(head)  # a row behind the model, as each of its rows needs the token after
         self._tokens: list[int] = []

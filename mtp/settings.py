@@ -69,7 +69,9 @@ BATCH_SIZE = Setting(16, "Sequences that are decoded together.", 1, name="batch_
 class LoadOptions(TypedDict, total=False):
     head: Annotated[
         Source | None,
-        Setting(None, "The MTP head: a drafter folder, a sidecar file, a hub id, or smollm2-135m.", metavar="HEAD"),
+        Setting(
+            None, "An MTP, EAGLE-3, DFlash or DSpark head: a folder, file, hub id or bundled name.", metavar="HEAD"
+        ),
     ]
     head_norms: Annotated[
         str,
@@ -80,7 +82,8 @@ class LoadOptions(TypedDict, total=False):
         ),
     ]
     head_wiring: Annotated[
-        str, Setting("auto", "Overrule how the head is fed: pre-norm, hidden-first, or both.", metavar="WIRING")
+        str,
+        Setting("auto", "Overrule how the head is fed: pre-norm, hidden-first, both, or taps=1+4+6.", metavar="WIRING"),
     ]
     backend: Annotated[str | None, Setting(None, "cpu or mlx. Default: mlx on Apple silicon, else cpu.")]
     dtype: Annotated[str | None, Setting(None, "bfloat16, float16 or float32. Default: the checkpoint's.")]

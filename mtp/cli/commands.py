@@ -16,6 +16,7 @@ from .flags import Json, with_flags
 from .running import Version, new_app
 
 app = new_app()
+_FOR_TRAINING = ("backend", "threads", "expert_cache", "head_norms")
 
 
 @app.callback()
@@ -56,7 +57,13 @@ def inspect(
     if probe:
         print(f"\nFirst drafts accepted, of {report['probe']['positions']}:")
         rows = (
-            (f"{row['acceptance']:4.0%}", row["head_norms"], row["head_wiring"], "(loaded)" * row["loaded"])
+            (
+                f"{row['acceptance']:4.0%}",
+                f"overlap {row['overlap']:.2f}",
+                row["head_norms"],
+                row["head_wiring"],
+                "(loaded)" * row["loaded"],
+            )
             for row in report["probe"]["wirings"]
         )
         print_table(rows, header=False)
@@ -142,9 +149,11 @@ def synth(
 
 
 @app.command()
-@with_flags([MODEL, DECODING["raw"], DECODING["thinking"], LOADING["threads"], LOADING["head_norms"]])
+@with_flags([MODEL, DECODING["raw"], DECODING["thinking"], *(LOADING[name] for name in _FOR_TRAINING)])
 def train_head(
     out: Annotated[Path, Option(help="The head's folder. The same command resumes a run that was stopped.")],
+    kind: Annotated[str | None, Option(help="mtp, eagle3 or dflash. Default: that of --head, else mtp.")] = None,
+    layers: Annotated[int | None, Option(min=1, max=64, help="Of a new head. Default: eagle3 1, dflash 2.")] = None,
     prompts: Annotated[Path | None, Option(help="A prompt file. Default: the model writes its own.")] = None,
     prompt_field: Annotated[str | None, Option(help="The field or column that holds the prompt.")] = None,
     minutes: Annotated[float, Option(help="For generating data and training together.")] = 30,
@@ -152,18 +161,18 @@ def train_head(
     steps: Annotated[int | None, Option(min=1, help="Train for this many steps, if the time allows.")] = None,
     head: Annotated[str | None, Option(help="A head to start from. Default: the model's own, if any.")] = None,
     fresh: Annotated[bool, Option("--fresh", help="Start a new head even if the model has one.")] = False,
-    drafts: Annotated[int, Option(min=1, max=15, help="The length of the chains to train and score.")] = 3,
+    drafts: Annotated[int | None, Option(min=1, max=15, help="To train and score. Default: 3; dflash 7.")] = None,
     learning_rate: Annotated[float | None, Option(help="Default: 0.003 for a new head, else 0.0003.")] = None,
     max_tokens: Annotated[int, Option(min=4, max=8192, help="New tokens in an answer at most.")] = 192,
     batch: Annotated[int, Option(min=1, max=4096, help="Answers generated at once, memory allowing.")] = 192,
     cache: Annotated[Path | None, Option(help="A folder for the data, to share it between runs.")] = None,
-    device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. Default: a GPU if there is one.")] = None,
-    dtype: Annotated[str | None, Option(help="The target's. Default: float32 on cpu, else bfloat16.")] = None,
+    device: Annotated[str | None, Option(help="The head's: cpu, cuda, cuda:N or mps. Default: a GPU, if any.")] = None,
+    dtype: Annotated[str | None, Option(help="The target's activations. Default: the checkpoint's.")] = None,
     seed: Annotated[int, Option(min=0, help="For prompts, answers, first weights and batches.")] = 0,
     json: Json = False,
     **flags: Any,
 ) -> None:
-    """Train an MTP head on the model's own answers, or fine-tune the one it has."""
+    """Train an MTP, EAGLE-3 or DFlash head on the model's own answers, or fine-tune the one it has."""
     flags |= {name: value for name, value in locals().items() if name not in ("json", "flags")}
     from ..training.run import report_table
     from ..training.run import train_head as run_training

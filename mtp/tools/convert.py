@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from mtp_kernels.errors import MtpError, MtpWarning
-from mtp_kernels.weights import AFFINE_BITS, AFFINE_GROUPS
+from mtp_kernels.weights import AFFINE_BITS, AFFINE_GROUPS, parts
 from mtp_runtime.files import refuse_existing
-from mtp_runtime.read.opening import locate, open_checkpoint
+from mtp_runtime.read.drafter_folder import open_drafter
+from mtp_runtime.read.opening import holds_drafter, locate, open_checkpoint
+from mtp_runtime.write.drafter_folder import write_drafter
 from mtp_runtime.write.mlx_folder import write_mlx
 from mtp_runtime.write.siblings import Progress, write_sibling
 
@@ -17,6 +19,19 @@ from ..model import parse_dtype, resolve
 def _one_of(flag: str, value: object, allowed: tuple[object, ...], layout: str = "") -> None:
     if value is not None and value not in allowed:
         raise MtpError(f"{flag} must be {' or '.join(map(str, allowed))}{layout and f' for {layout}'}, not {value}")
+
+
+def _convert_drafter(
+    source: Path, target: Path, dtype: str | None, bits: int | None, group: int | None, progress: Progress
+) -> dict[str, Any]:
+    head = open_drafter(source, None)
+    for warning in head.warnings:
+        warnings.warn(warning, MtpWarning, stacklevel=3)
+    fc = parts(head.tensors["fc"])[0]
+    stored = fc.data if fc.is_float else fc.biases  # FP8 and MLX's float modes have no type of their own
+    dtype = dtype or ("bfloat16" if stored is None else stored.dtype.name)
+    write_drafter(head, target, dtype, bits or 0, group or 64, progress)
+    return {"path": str(target), "format": "mlx", "dtype": dtype, "bits": bits, "has_head": True}
 
 
 def convert(
@@ -41,6 +56,11 @@ def convert(
         raise MtpError("--group-size applies only to quantizing; add --bits")
     refuse_existing(target)
 
+    if holds_drafter(resolve(source)):
+        if layout == "gguf" or head or head_norms != "auto" or not (dtype or bits or layout):
+            raise MtpError(f"{source} holds only a head, which stays in its own layout; give only --bits or --dtype")
+        return _convert_drafter(locate(resolve(source), "head"), target, dtype, bits, group, progress)
+
     if layout is None and bits is None:
         if dtype != "float16" or head or head_norms != "auto":
             raise MtpError("say what to write: --dtype float16 alone for a sibling, or --bits, or --format mlx|gguf")
@@ -52,6 +72,8 @@ def convert(
         return {"path": str(target), "format": "sibling", "dtype": dtype, **counts}
 
     checkpoint = open_checkpoint(resolve(source), head and resolve(head), head_norms)
+    if checkpoint.head and checkpoint.head.design:
+        raise MtpError(f"a model cannot hold a {checkpoint.head.design.title} head; convert that folder on its own")
     if checkpoint.head and not checkpoint.config.recipe.holds_head:  # mlx-lm and llama.cpp would refuse the result
         raise MtpError(f"a {checkpoint.config.architecture} model cannot hold a head; give --head when you run it")
     checkpoint.refuse_guessed_norms()

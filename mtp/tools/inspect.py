@@ -6,6 +6,7 @@ from typing import Any
 from mtp_kernels.errors import MtpError
 from mtp_runtime import footprint
 from mtp_runtime.checkpoint import DROPPED_HEAD_NOTICE, Checkpoint
+from mtp_runtime.head_kinds.base import Design
 from mtp_runtime.read.head_fit import norms_text
 
 from ..model import notices, resolve_savings
@@ -28,7 +29,7 @@ def _precision(checkpoint: Checkpoint) -> dict[str, dict[str, int]]:
     """Bytes of matrices, by group and encoding."""
     groups: dict[str, Counter[str]] = defaultdict(Counter)
     for name, weight in checkpoint.weights():
-        if len(weight.shape) > 1 and not name.endswith("conv1d"):
+        if len(weight.shape) > 1 and not name.endswith(("conv1d", "base_kernel")):
             group = next(group for marker, group in _GROUPS.items() if marker in name)
             groups[group][f"{weight.bits}-bit affine/{weight.group}" if weight.group else weight.encoding] += (
                 weight.nbytes
@@ -53,6 +54,16 @@ def _warnings(checkpoint: Checkpoint, backend: str, dtype: str, needed: int, con
     except MtpError as error:
         found.append(str(error))
     return found
+
+
+def _design(design: Design) -> dict[str, Any]:
+    return {
+        "name": design.title,
+        "layers": len(design.body.recurrent),
+        "taps": list(design.taps),
+        "draft_vocabulary": design.draft_vocabulary,
+        "trained_drafts": design.trained_drafts,
+    }
 
 
 def describe(
@@ -80,6 +91,8 @@ def describe(
         "dtype": checkpoint.dtype,
         "precision": _precision(checkpoint),
         "has_head": head is not None,
+        "head_kind": head and head.kind,
+        "head_design": _design(head.design) if head and head.design else None,
         "head_file": head and head.file.name,
         "head_embedded": head and head.embedded,
         "head_experts": head and head.experts,
@@ -103,7 +116,12 @@ def report_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
     layers = f"{report['layers']} layers ({report['gated_delta_layers']} Gated DeltaNet)"
     experts = f", {report['experts_per_token']} of {report['experts']} experts per token" if report["experts"] else ""
     head = norms = ""
-    if report["has_head"]:
+    if design := report["head_design"]:
+        head = f"in {report['head_file']}; layers: {design['layers']}; {report['head_wiring']}"
+        head += f"; {design['draft_vocabulary']} tokens"
+        if drafts := design["trained_drafts"]:
+            head += f"; trained for --block-size {drafts + 1}"
+    elif report["has_head"]:
         head = (
             f"{'inside' if report['head_embedded'] else 'separate, in'} {report['head_file']}; {report['head_wiring']}"
         )
@@ -119,7 +137,7 @@ def report_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
             (f"  {group}", ", ".join(f"{encoding} {size(count)}" for encoding, count in counts.items()))
             for group, counts in report["precision"].items()
         ),
-        ("MTP head", head or "none"),
+        (f"{design['name'] if design else 'MTP'} head", head or "none"),
         ("norms", f"trunk {report['trunk_norms']}{norms}"),
         *[("sampling", ", ".join(f"{k} {v:g}" for k, v in report["sampling"].items()))] * bool(report["sampling"]),
         ("read per token", size(report["bytes_per_token"])),

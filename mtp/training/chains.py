@@ -1,21 +1,18 @@
-"""The head in torch, drafting chains from many positions at once, each draft seeing what it sees in decoding."""
+"""Rows and caches for drafting from many positions at once, each draft seeing what it sees in decoding."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from mtp_kernels.ops import AttentionSpec
-from mtp_runtime.config import ModelConfig
-from mtp_runtime.layers import Decoder
 
 from .examples import Example
 from .questions import shared_length
-from .states import grouped_attention
-from .torch_ops import Live, TorchOps
 
 Indices = NDArray[np.int64]
 
@@ -24,6 +21,14 @@ class _Span(NamedTuple):
     start: int
     end: int
     prefix: int  # how many of the batch's first rows come before it
+
+
+class _Pass(NamedTuple):
+    origins: Indices  # for each of its rows, the row of the batch that it is, or that its draft starts from
+    steps: Indices  # and how far it lies beyond that
+
+    def rows(self, start: int, end: int) -> "_Pass":
+        return _Pass(self.origins[start:end], self.steps[start:end])
 
 
 class HeadRows:
@@ -45,72 +50,63 @@ class HeadRows:
             return np.concatenate([getattr(e, name)[start + ahead : end + ahead] for e, start, end in pieces])
 
         self.hidden, self.following = rows("hidden", 0), rows("tokens", 1)
+        self.taps = rows("taps", 0)
+        self.answering = np.concatenate([np.arange(start, end) + 1 >= e.answer_start for e, start, end in pieces])
         self.wanted, self.top_ids, self.top_logits = rows("hidden", 1), rows("top_ids", 1), rows("top_logits", 1)
 
 
-class _ChainCache:
-    """Keys and values for chains. The first pass holds every row. Each later pass holds one more link of each chain."""
+class DraftCache:
+    """One layer's keys and values, for drafts from many rows at once.
 
-    def __init__(self, spec: AttentionSpec, batch: HeadRows, starts: Indices, device: torch.device) -> None:
-        self.spec, self._batch, self._starts, self._device = spec, batch, starts, device
-        self._passes: list[Tensor] = []  # keys and values, [2, KV heads, rows, size]
+    The first pass holds every row. Each later pass holds the next rows of each draft: a chain's link, or a block.
+    """
 
-    @property
-    def _rows(self) -> Indices:
-        return self._starts if self._passes else np.arange(len(self._batch.positions))
+    def __init__(self, spec: AttentionSpec, batch: HeadRows, starts: Indices) -> None:
+        self.spec, self._batch, self._starts = spec, batch, starts
+        self._passes: list[_Pass] = []
+        self._stored: list[Tensor] = []  # for each pass, [2, KV heads, rows, size]
 
-    def positions(self, rows: int) -> Tensor:
-        return torch.as_tensor(self._batch.positions[self._rows] + len(self._passes), device=self._device)
+    def place(self, rows: int) -> Indices:
+        """Begins a pass of that many rows, and returns their positions."""
+        if self._passes:
+            each, done = rows // len(self._starts), self._passes[-1].steps.max()
+            new = _Pass(self._starts.repeat(each), np.tile(done + 1 + np.arange(each), len(self._starts)))
+        else:
+            new = _Pass(np.arange(rows), np.zeros(rows, np.int64))
+        self._passes.append(new)
+        return self._batch.positions[new.origins] + new.steps
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        rows, mixed = self._rows, []
-        self._passes.append(torch.cat([k, v]).transpose(1, 2))
-        first, *links = self._passes
-        bounds = np.searchsorted(rows, [0, *(span.end for span in self._batch.spans)])
-        counts = np.diff(bounds).tolist()
+    def append(self, k: Tensor, v: Tensor) -> None:
+        self._stored.append(torch.stack([k, v]).transpose(1, 2))
+
+    def _visible(self, queries: _Pass, keys: _Pass) -> NDArray[np.bool_]:
+        origins, steps, positions = queries.origins[:, None], queries.steps[:, None], self._batch.positions
+        own = (keys.origins == origins) & ((keys.steps <= steps) | (not self.spec.causal))
+        visible = np.where(keys.steps == 0, keys.origins <= origins, own)
+        if self.spec.window:
+            visible &= abs(positions[origins] + steps - positions[keys.origins] - keys.steps) < self.spec.window
+        return visible
+
+    def attend(self, q: Tensor) -> Tensor:
+        """Mixes values for the last pass's queries, which are [rows, heads, size]."""
+        spans, ends = self._batch.spans, [0, *(span.end for span in self._batch.spans)]
+        bounds = [np.searchsorted(each.origins, ends) for each in self._passes]
         # Split once: the gradient of each separate slice would be as large as the whole.
-        own = first.split([span.end - span.start for span in self._batch.spans], 2)
-        chained = [link.split(counts, 2) for link in links]
-        for at, (span, queries) in enumerate(zip(self._batch.spans, q.split(counts, 1), strict=True)):
-            if counts[at]:
-                keys, values = torch.cat([own[0][:, :, : span.prefix], own[at], *(c[at] for c in chained)], 2).chunk(2)
-                earlier = np.arange(span.start - span.prefix, span.end) <= rows[bounds[at] : bounds[at + 1], None]
-                visible = np.concatenate([earlier, *[np.eye(counts[at], dtype=bool)] * len(links)], 1)
-                mixed.append(grouped_attention(queries, keys, values, torch.as_tensor(visible, device=self._device)))
-        return torch.cat(mixed, 1)
+        pieces = [stored.split(np.diff(cuts).tolist(), 2) for stored, cuts in zip(self._stored, bounds, strict=True)]
+        mixed = []
+        for at, (span, queries) in enumerate(zip(spans, q.split(np.diff(bounds[-1]).tolist()), strict=True)):
+            if len(queries):
+                own = [each.rows(*cuts[at : at + 2]) for each, cuts in zip(self._passes, bounds, strict=True)]
+                seen = _Pass(*map(np.concatenate, zip(self._passes[0].rows(0, span.prefix), *own, strict=True)))
+                keys, values = torch.cat([pieces[0][0][:, :, : span.prefix], *(piece[at] for piece in pieces)], 2)
+                visible = torch.as_tensor(self._visible(own[-1], seen), device=q.device)
+                mixed.append(_grouped_attention(queries, keys, values, visible))
+        return torch.cat(mixed)
 
 
-class TorchHead:
-    """A head to train. `weights` follow `head_schema`, with query and key rows in Hugging Face's order."""
-
-    def __init__(
-        self, ops: TorchOps, config: ModelConfig, weights: Mapping[str, Tensor], embedding: Tensor, lm_head: Tensor
-    ) -> None:
-        self.ops, self.config, self.weights, self.embedding, self.lm_head = ops, config, weights, embedding, lm_head
-
-    def floats(self, values: NDArray[Any]) -> Tensor:
-        return torch.tensor(values, device=self.ops.device).float()
-
-    def inputs(self, hidden: Tensor, following: NDArray[Any]) -> Tensor:
-        """What `fc` reads."""
-        ops, eps = self.ops, self.config.eps
-        embedded = ops.embed(self.embedding, ops.tokens(following))
-        halves = ((embedded, "pre_fc_norm_embedding"), (hidden, "pre_fc_norm_hidden"))
-        return torch.cat([ops.rms_norm(half, self.weights[norm], eps) for half, norm in halves], -1)
-
-    def chains(self, batch: HeadRows, starts: Indices, drafts: int) -> Iterator[Tensor]:
-        """Yields the output at every row, then at each further link of the chains from the ascending `starts`.
-
-        Link d of the chain from row i stands in for row i + d, and is fed the token that the example has there: a
-        draft counts only if those before it were right. Links beyond `batch.room` mean nothing.
-        """
-        live: dict[str, Any] = {name: Live("float32", w.shape[-1], w) for name, w in self.weights.items()}  # type: ignore[arg-type]
-        decoder = Decoder(self.ops, self.config.of_head(), live)
-        state = decoder.new_state()
-        state.layers = [_ChainCache(state.layers[0].spec, batch, starts, self.ops.device)]
-        hidden, following = self.floats(batch.hidden), batch.following
-        for depth in range(drafts if len(starts) else 1):
-            output = decoder(self.ops.linear(self.inputs(hidden, following), self.weights["fc"])[None], state).normed[0]
-            yield output
-            hidden = output if depth else output[self.ops.tokens(starts)]
-            following = batch.following.take(starts + depth + 1, mode="clip")
+def _grouped_attention(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    """`keys` and `values` are [KV heads, length, size]. The heads that share one are treated as more rows."""
+    rows, heads, size = q.shape
+    folded, mask = q.transpose(0, 1).reshape(1, len(keys), -1, size), visible.repeat(heads // len(keys), 1)
+    mixed = functional.scaled_dot_product_attention(folded, keys[None], values[None], attn_mask=mask)
+    return mixed.reshape(heads, rows, size).transpose(0, 1)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .storage import loading, save_arrays
 
-_PER_TOKEN = ("tokens", "top_ids", "hidden", "top_logits")
+_PER_TOKEN = ("tokens", "top_ids", "hidden", "top_logits", "taps")
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +19,7 @@ class Example:
     hidden: NDArray[np.float16]  # [tokens, width], after the final norm
     top_ids: NDArray[np.int32]  # [tokens, k]: the best candidates for the next token
     top_logits: NDArray[np.float16]  # less the best one's
+    taps: NDArray[Any]  # [tokens, layers, width]: the outputs that the head reads, if any, in BF16 for their range
     answer_start: int
     held_out: bool
 
@@ -45,6 +47,7 @@ class ExampleFolder:
     def _read(self) -> None:
         with loading(self._next_path) as (arrays, facts):
             start = 0
+            arrays = {"taps": arrays["hidden"][:, None][:, :0], **arrays}  # a file without them is for an MTP head
             for length, answer_start, held_out in facts["examples"]:
                 parts = {name: arrays[name][start : start + length] for name in _PER_TOKEN}
                 self.examples.append(Example(**parts, answer_start=answer_start, held_out=held_out))
@@ -55,6 +58,7 @@ class ExampleFolder:
 
     def add(self, examples: Sequence[Example], seconds: float) -> None:
         arrays = {name: np.concatenate([getattr(example, name) for example in examples]) for name in _PER_TOKEN}
+        arrays = {name: array for name, array in arrays.items() if array.size}
         listed = [(len(example.tokens), example.answer_start, example.held_out) for example in examples]
         save_arrays(self._next_path, arrays, {"examples": listed, "seconds": seconds})
         self._read()

@@ -1,18 +1,20 @@
-"""Writes a head as a drafter folder: mlx-vlm's layout, with a record of its target."""
+"""Writes a head in the layout that other engines read for its kind, with a record of its target."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mtp_kernels.weights import FLOAT_TYPES, Floats
+from mtp_kernels.weights import FLOAT_TYPES, Floats, Weight
 from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.config import ModelConfig
 from mtp_runtime.families import family_of
 from mtp_runtime.read.fingerprint import fingerprint
 from mtp_runtime.schema import with_suffix
+from mtp_runtime.write.drafter_folder import stored_arrays
 from mtp_runtime.write.mlx_config import shape_settings
 
+from .plan import Plan
 from .storage import FORMAT_VERSION, save_arrays, save_json
 
 
@@ -36,13 +38,24 @@ def _shape(config: ModelConfig) -> dict[str, Any]:
     }
 
 
+def _record(target: Checkpoint, name: str) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, "target": {"name": name, "samples": fingerprint(target)}}
+
+
 def write_head(folder: Path, weights: Mapping[str, Floats], target: Checkpoint, name: str, drafts: int) -> None:
-    """Writes a head in the target's float type. The config goes first, so that the weights never lack it."""
+    """Writes an MTP head in the target's float type. The config goes first, so that the weights never lack it."""
     settings = _shape(target.config)
     if drafter_type := family_of(target.config).drafter_type:
         settings = {"model_type": drafter_type, "text_config": settings, "block_size": drafts + 1}
-    record = {"name": name, "samples": fingerprint(target)}
-    settings["mtp_bench"] = {"format_version": FORMAT_VERSION, "head_norms": "shifted", "target": record}
-    save_json(folder / "config.json", settings)
+    save_json(folder / "config.json", settings | {"mtp_bench": _record(target, name) | {"head_norms": "shifted"}})
     arrays = {with_suffix(module): values.astype(FLOAT_TYPES[target.dtype]) for module, values in weights.items()}
     save_arrays(folder / "model.safetensors", arrays, {})
+
+
+def write_tapped_head(folder: Path, weights: Mapping[str, Floats], plan: Plan, target: Checkpoint, name: str) -> None:
+    """As `write_head`, for an EAGLE-3 or DFlash head."""
+    assert plan.design
+    tensors = plan.frozen | {module: Weight.of(values) for module, values in weights.items()}
+    arrays = stored_arrays(plan.design, tensors, folder, target.dtype)
+    save_json(folder / "config.json", plan.settings | {"mtp_bench": _record(target, name)})
+    save_arrays(folder / "model.safetensors", arrays, {}, "pt")

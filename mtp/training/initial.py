@@ -1,7 +1,7 @@
-"""Where training starts: an existing head, or a new one that is fitted to the data."""
+"""Where an MTP head's training starts: an existing head, or a new one that is fitted to the data."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -11,12 +11,14 @@ from mtp_kernels.errors import MtpWarning
 from mtp_kernels.weights import matrices
 from mtp_runtime.checkpoint import HeadWeights
 from mtp_runtime.config import ModelConfig
+from mtp_runtime.layers import Hidden
 from mtp_runtime.read.head_fit import in_other_row_order
-from mtp_runtime.schema import head_schema
+from mtp_runtime.schema import Spec, head_schema
 
-from .chains import TorchHead
+from ..head import Head
 from .examples import Example
 from .optimize import orthogonalize
+from .student import Student
 
 _SAMPLE_VALUES = 2**25  # rows times width
 _FLOOR = 0.4  # the least gain of `fc` on a feature that it keeps
@@ -41,10 +43,10 @@ def existing_weights(head: HeadWeights, config: ModelConfig) -> dict[str, Tensor
     return weights
 
 
-def random_weights(config: ModelConfig, seed: int) -> dict[str, Tensor]:
-    """A new head's weights. Its layer starts by adding nothing to its input."""
+def random_weights(schema: Mapping[str, Spec], seed: int) -> dict[str, Tensor]:
+    """A new head's weights. Its layers start by adding nothing to their input."""
     generator, weights = torch.Generator().manual_seed(seed % 2**63), {}
-    for name, spec in head_schema(config).items():
+    for name, spec in schema.items():
         if spec.kind == "norm":
             weights[name] = torch.ones(spec.shape)
         elif name.endswith(("bias", "o_proj", "down_proj")):
@@ -54,13 +56,19 @@ def random_weights(config: ModelConfig, seed: int) -> dict[str, Tensor]:
     return weights
 
 
-def _whitener(x: Tensor, ridge: float) -> Tensor:
+def sample_of(examples: Sequence[Example], width: int) -> Sequence[Example]:
+    """Enough examples for a linear fit to rows of that width."""
+    enough = np.cumsum([len(e.tokens) for e in examples]).searchsorted(max(_SAMPLE_VALUES // width, 16 * width))
+    return examples[: int(enough) + 1]
+
+
+def whitener_of(x: Tensor, ridge: float) -> Tensor:
     values, vectors = torch.linalg.eigh(x.T @ x / len(x))
     whitener: Tensor = vectors * (values.clamp(min=0) + ridge * values.mean() + 1e-12).rsqrt() @ vectors.T
     return whitener
 
 
-def _rms(x: Tensor, axis: int) -> Tensor:
+def rms(x: Tensor, axis: int) -> Tensor:
     return (x.square().mean(axis, keepdim=True) + 1e-8).sqrt()
 
 
@@ -98,7 +106,7 @@ def _fit_pointer(
 
 
 @torch.no_grad()
-def fit_new_head(head: TorchHead, examples: Sequence[Example], seed: int) -> None:
+def fit_new_head(head: Student, examples: Sequence[Example], seed: int) -> None:
     """Makes `fc` a linear guess at the next hidden state, and one query head of each group a copier.
 
     A copier looks for the row whose token should come next, and raises that token's logit.
@@ -106,27 +114,31 @@ def fit_new_head(head: TorchHead, examples: Sequence[Example], seed: int) -> Non
     config, slow = head.config, _slow_dimensions(head.config)
     width, size, groups = config.width, config.head_size, config.kv_heads
 
-    def inputs_of(example: Example) -> Tensor:
-        return head.inputs(head.floats(example.hidden[:-1]), example.tokens[1:]).cpu()
+    network = head.network()  # it holds the weights themselves, and so follows their changes
+    assert isinstance(network, Head)
 
-    enough = np.cumsum([len(e.tokens) for e in examples]).searchsorted(max(_SAMPLE_VALUES // width, 16 * width))
-    sample = examples[: int(enough) + 1]
+    def inputs_of(example: Example) -> Tensor:
+        hidden = head.floats(example.hidden[:-1])
+        joined: Tensor = network.joined(Hidden(hidden, hidden), head.ops.tokens(example.tokens[1:]))
+        return joined.detach().cpu()
+
+    sample = sample_of(examples, width)
     inputs = torch.cat([inputs_of(example) for example in sample])
     tokens = torch.from_numpy(np.concatenate([example.tokens[1:] for example in sample])).long()
     wanted = torch.from_numpy(np.concatenate([example.hidden[1:] for example in sample])).float()
-    levels = 1 / _rms(inputs, 0)[0].clamp(min=0.1)
+    levels = 1 / rms(inputs, 0)[0].clamp(min=0.1)
     for name, level in zip(("pre_fc_norm_embedding", "pre_fc_norm_hidden"), levels.chunk(2), strict=True):
         head.weights[name].copy_(level)
     inputs *= levels
     weights = {name: weight.detach().cpu().clone() for name, weight in head.weights.items()}
-    weights["norm"] = _rms(wanted, 0)[0].clamp(min=0.05 * float(wanted.square().mean().sqrt()))
-    whitener = _whitener(inputs, 0.05)
+    weights["norm"] = rms(wanted, 0)[0].clamp(min=0.05 * float(wanted.square().mean().sqrt()))
+    whitener = whitener_of(inputs, 0.05)
     pointer = inputs @ _fit_pointer(examples, inputs_of, whitener, len(slow), seed)
 
     # The value is a short code of the token's row in `lm_head`. Copying matters most for rare tokens.
     rarity = 1 / (tokens.bincount()[tokens, None] + 4.0)
     rarity /= rarity.mean()
-    scored = head.lm_head[tokens.to(head.ops.device)].float().cpu()
+    scored = head.lm_head[tokens.to(head.ops.device)].cpu()
     scored -= (scored * rarity).mean(0)
     carried = min(groups * size, width // 3)
     spread, axes = torch.linalg.eigh((scored * rarity).T @ scored / len(scored))
@@ -143,8 +155,8 @@ def fit_new_head(head: TorchHead, examples: Sequence[Example], seed: int) -> Non
 
     residual = inputs @ weights["fc"].T
     scale = float(residual.square().mean().sqrt())
-    normed = residual / _rms(residual, 1)
-    whitener = _whitener(normed, 0.01)
+    normed = residual / rms(residual, 1)
+    whitener = whitener_of(normed, 0.01)
     readers = (whitener @ whitener @ (normed.T @ codes) / len(codes)).T.split([len(slow), len(slow), carried])
     q, k, v, o = (weights[f"layers.0.self_attn.{name}_proj"] for name in "qkvo")
     copiers = q.view(groups, config.heads // groups, -1, width)[:, 0]

@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,20 @@ from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_kernels.weights import round_to
 from mtp_runtime.checkpoint import Checkpoint
 
+from ..model import Model
 from ..speculation.acceptance import Acceptance
-from .chains import TorchHead
-from .devices import refuse_oversized, sequences_that_fit
+from .devices import sequences_that_fit
 from .evaluation import acceptance
 from .examples import ExampleFolder
-from .export import write_head
+from .export import write_head, write_tapped_head
 from .initial import existing_weights, fit_new_head, random_weights
 from .objective import Objective
 from .optimize import Optimizer, Progress
+from .plan import Plan
 from .questions import LEAST_PROMPTS, Questions
 from .settings import TrainingSettings
+from .student import Student
+from .tapped_start import fit_tapped_head, tapped_weights
 from .teacher import Teacher
 from .torch_ops import TorchOps
 
@@ -57,19 +60,19 @@ def _batch_size(checkpoint: Checkpoint, data: ExampleFolder, seconds: float, mos
 
 
 def gather(
-    checkpoint: Checkpoint, ops: TorchOps, questions: Questions, folder: Path, settings: TrainingSettings, say: Say
+    load: Callable[[], Model], plan: Plan, questions: Questions, folder: Path, settings: TrainingSettings, say: Say
 ) -> ExampleFolder:
-    """Adds batches to the folder until its share of the time, or the prompts, run out."""
-    refuse_oversized(checkpoint, ops)
-    data, teacher, maybe = ExampleFolder(folder), None, _now_and_then(say)
+    """Adds batches until its share of the time, or the prompts, run out. It loads the target if needed."""
+    data, model, maybe = ExampleFolder(folder), None, _now_and_then(say)
     budget = 60 * settings.minutes * settings.data_share
     while (left := budget - data.seconds) > 0:
-        batch = questions.take(len(data.examples), _batch_size(checkpoint, data, left, settings.batch))
+        batch = questions.take(len(data.examples), _batch_size(plan.target, data, left, settings.batch))
         if not batch:
             break
         longest = max(question.longest for question in batch) + settings.max_tokens
-        batch = batch[: sequences_that_fit(checkpoint, ops, longest)]
-        teacher = teacher or Teacher(checkpoint, ops, settings.max_tokens)
+        model = model or load()
+        batch = batch[: sequences_that_fit(model, longest, len(plan.taps))]
+        teacher = Teacher(model, settings.max_tokens, plan.taps)
         began = time.monotonic()
 
         def tick(began: float = began) -> None:
@@ -93,38 +96,32 @@ def _figures(counts: Acceptance) -> dict[str, Any]:
     return asdict(counts) | {"survival": counts.survival, "acceptance_length": counts.length}
 
 
-def _starting_head(checkpoint: Checkpoint, ops: TorchOps, seed: int) -> TorchHead:
-    config, start = checkpoint.config, checkpoint.head
-    weights = existing_weights(start, config) if start else random_weights(config, seed)
-    embedding = ops.matrix(checkpoint.tensors["embed_tokens"])
-    return TorchHead(
-        TorchOps(ops.simd),
-        replace(config, gguf_order=False),
-        {name: weight.to(ops.device).requires_grad_() for name, weight in weights.items()},
-        embedding,
-        embedding if config.tied else ops.matrix(checkpoint.tensors["lm_head"]),
-    )
+def _starting_head(plan: Plan, ops: TorchOps, seed: int) -> Student:
+    if plan.design:
+        return Student(ops, plan, tapped_weights(plan, seed))
+    config = plan.target.config
+    return Student(ops, plan, existing_weights(plan.start, config) if plan.start else random_weights(plan.schema, seed))
 
 
 def learn(
-    checkpoint: Checkpoint, ops: TorchOps, data: ExampleFolder, state: Path, settings: TrainingSettings, say: Say
+    plan: Plan, ops: TorchOps, data: ExampleFolder, state: Path, settings: TrainingSettings, say: Say
 ) -> dict[str, Any]:
     """Trains for the rest of the time, writes the head and returns its figures."""
     training, held_out = data.split()
-    tokens, drafts = sum(len(example.tokens) for example in training), settings.drafts
+    tokens, drafts = sum(len(example.tokens) for example in training), plan.drafts
     if tokens < LEAST_TOKENS or not held_out:
         raise MtpError(
             f"too little data: {tokens} tokens to train on and {len(held_out)} held-out answers, where "
             f"{LEAST_TOKENS} and 1 are the least; give more --minutes, --prompts or --max-tokens"
         )
     say(f"data: {len(training)} answers with {tokens} tokens, and {len(held_out)} held out")
-    head = _starting_head(checkpoint, ops, settings.seed)
-    before = acceptance(head, held_out, drafts) if checkpoint.head else None
+    head, checkpoint = _starting_head(plan, ops, settings.seed), plan.target
+    before = acceptance(head, held_out, drafts) if plan.start else None
     optimizer = Optimizer(head.weights, state)
     if optimizer.progress.steps:
         say(f"resuming after step {optimizer.progress.steps}")
-    elif not checkpoint.head:
-        fit_new_head(head, training, settings.seed)
+    elif not plan.start:
+        (fit_tapped_head if plan.design else fit_new_head)(head, training, settings.seed)
 
     budget = 60 * settings.minutes - min(data.seconds, 60 * settings.minutes * settings.data_share)
     maybe, fifths = _now_and_then(say), None
@@ -139,11 +136,14 @@ def learn(
         fifths = int(5 * done)
 
     objective = Objective(head, training, drafts, settings.seed)
-    rate = settings.learning_rate or (_TUNING_RATE if checkpoint.head else _NEW_RATE)
+    rate = settings.learning_rate or (_TUNING_RATE if plan.start else _NEW_RATE)
     progress = optimizer.run(objective, seconds=budget, steps=settings.steps, rate=rate, report=report)
 
-    stored = {name: round_to(ops.read_floats(weight), checkpoint.dtype) for name, weight in head.weights.items()}
-    write_head(settings.out, stored, checkpoint, settings.model, drafts)
+    stored = {name: round_to(ops.read_floats(weight), checkpoint.dtype) for name, weight in head.folded().items()}
+    if plan.design:
+        write_tapped_head(settings.out, stored, plan, checkpoint, settings.model)
+    else:
+        write_head(settings.out, stored, checkpoint, settings.model, drafts)
     head.weights = {name: head.floats(values) for name, values in stored.items()}
     after = acceptance(head, held_out, drafts)
     if before and (after.length or 0) < (before.length or 0):

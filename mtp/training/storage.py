@@ -25,9 +25,9 @@ def save_json(path: Path, content: Any) -> None:
         write_json(scratch, content)
 
 
-def save_arrays(path: Path, arrays: Arrays, facts: Mapping[str, Any]) -> None:
+def save_arrays(path: Path, arrays: Arrays, facts: Mapping[str, Any], library: str = "mlx") -> None:
     entries = {name: Entry(_CODES[array.dtype], array.shape, 0) for name, array in arrays.items()}
-    metadata = {"format": "mlx", "mtp_bench": json.dumps({"format_version": FORMAT_VERSION, **facts})}
+    metadata = {"format": library, "mtp_bench": json.dumps({"format_version": FORMAT_VERSION, **facts})}
     with replacing(path) as scratch:
         write_safetensors(scratch, entries, metadata, arrays.values())
 
@@ -56,6 +56,11 @@ def loading(path: Path) -> Iterator[tuple[Arrays, dict[str, Any]]]:
 def is_claimed(folder: Path) -> bool:
     """Whether a run has used the folder."""
     return (folder / ".lock").exists()
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """Those that the folder's contents were made with; nothing if it has no contents."""
+    return read_json(folder / "settings.json", optional=True) if any(folder.glob("*.safetensors")) else {}
 
 
 @contextmanager

@@ -1,6 +1,6 @@
-"""The operations in torch, batched and differentiable, so that training runs the engine's own layers.
+"""The operations that a head needs, in torch and differentiable, so that training runs the engine's own networks.
 
-Activations are [sequences, rows, width]. A state says where its rows are and what they may see.
+A cache says where its rows are and what they may see; `chains.py` has the one that training uses.
 """
 
 from typing import Any
@@ -10,12 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mtp_kernels.ops import AttentionSpec, GatedDeltaSpec, Mlp, Moe, Ops
-from mtp_kernels.weights import Floats, Stack, Weight, matrices
-
-from .states import BatchCache, BatchRecurrence
-
-_FEW_ROWS = 128
+from mtp_kernels.ops import AttentionSpec, Mlp, Moe, Ops
+from mtp_kernels.trees import Tree
+from mtp_kernels.weights import Floats, Stack, Weight
 
 
 class Live(Weight):
@@ -27,35 +24,34 @@ class Live(Weight):
 
 class TorchOps(Ops):
     name = "torch"
+    dtype = "float32"
 
-    def __init__(self, device: str = "cpu", dtype: str = "float32") -> None:
-        self.simd, self.dtype = device, dtype
-        self.device = torch.device(device)
-        self._type: torch.dtype = getattr(torch, dtype)
-
-    def _floats(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.float32, device=self.device)
+    def __init__(self, device: str = "cpu") -> None:
+        self.simd, self.device = device, torch.device(device)
 
     def matrix(self, weight: Stack) -> Any:
         """One tensor, or one for each expert."""
-        if isinstance(weight, Live):
-            whole = weight.decode()
-            return whole if whole.ndim == 2 else whole.unbind()
-        if not isinstance(weight, Weight) or len(weight.shape) == 3:
-            return [self.matrix(expert) for expert in matrices(weight)]
-        return self.activations(weight.expand("float32"))
+        assert isinstance(weight, Weight)
+        whole = self.activations(weight.decode() if isinstance(weight, Live) else weight.expand(self.dtype))
+        return whole if whole.ndim == 2 else whole.unbind()
+
+    def activations(self, values: Any) -> Tensor:
+        values = (
+            values.astype(np.float32, copy=not values.flags.writeable) if isinstance(values, np.ndarray) else values
+        )
+        return torch.as_tensor(values, dtype=torch.float32, device=self.device)
 
     def gamma(self, values: Floats) -> Tensor:
-        return self._floats(values)
-
-    def activations(self, values: Floats) -> Tensor:
-        return self._floats(values).to(self._type)
-
-    def gated_delta_state(self, layer: GatedDeltaSpec) -> Any:
-        return BatchRecurrence(layer, self.device)
+        return self.activations(values)
 
     def kv_cache(self, layer: AttentionSpec) -> Any:
-        return BatchCache(layer, self.device, self._type)
+        """Only the layer's description: a cache needs to know the rows that it is for."""
+        return layer
+
+    def gated_delta_state(self, *arguments: Any, **keywords: Any) -> Any:
+        raise NotImplementedError("a head has no recurrent layer, and its state is never read")
+
+    gated_delta = read_state = gated_delta_state
 
     def tokens(self, ids: Any) -> Tensor:
         return torch.as_tensor(np.array(ids, np.int64), device=self.device)
@@ -64,30 +60,21 @@ class TorchOps(Ops):
         return torch.cat(list(arrays), axis)
 
     def read_floats(self, x: Tensor) -> Floats:
-        return x.detach().float().cpu().numpy()
-
-    def read_state(self, state: Any) -> tuple[Floats, Floats]:
-        first, second = state.contents()
-        return self.read_floats(first), self.read_floats(second)
+        return x.detach().cpu().numpy()
 
     def embed(self, weight: Tensor, tokens: Tensor) -> Tensor:
-        return weight[tokens].to(self._type)
+        return weight[tokens]
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
     def rms_norm(self, x: Tensor, gamma: Any, eps: float) -> Tensor:
-        x = x.float()
-        return (x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * self._floats(gamma)).to(self._type)
+        return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * self.activations(gamma)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        x = x.to(weight.dtype)
-        if x.is_cpu and x.shape[:-1].numel() <= _FEW_ROWS:  # BLAS is up to twice as fast this way round
-            return (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
         return functional.linear(x, weight)
 
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self.linear(x, weight).float()
+    logits = linear
 
     def argmax(self, x: Tensor, weight: Tensor) -> Tensor:
         best = self.logits(x, weight).max(-1)
@@ -98,42 +85,21 @@ class TorchOps(Ops):
 
     def moe(self, x: Tensor, weights: Moe) -> Tensor:
         assert weights.experts
-        rows = x.flatten(0, -2)
-        logits = self.logits(rows, weights.router)
+        logits = self.logits(x, weights.router)
         scores, chosen = logits.topk(weights.top_k)
         shares = scores.softmax(-1) if weights.normalized else logits.softmax(-1).gather(-1, chosen)
         order = chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().bincount().tolist()
         results = [
             self.mlp(part, Mlp(*(stack[expert] for stack in weights.experts)))
-            for expert, part in enumerate(rows[order // weights.top_k].split(counts))
+            for expert, part in enumerate(x[order // weights.top_k].split(counts))
             if len(part)
         ]
         ranked = torch.cat(results)[order.argsort()].unflatten(0, chosen.shape)
-        routed: Tensor = (ranked * shares[..., None]).sum(1).to(x.dtype).view_as(x)
+        routed: Tensor = (ranked * shares[..., None]).sum(1)
         if not weights.shared or weights.shared_gate is None:
             return routed
         return routed + self.linear(x, weights.shared_gate).sigmoid() * self.mlp(x, weights.shared)
-
-    def gated_delta(self, state: Any, *, qkv: Tensor, z: Tensor, a: Tensor, b: Tensor, speculative: bool) -> Tensor:
-        spec: GatedDeltaSpec = state.spec
-        rows, key_width = qkv.shape[1], spec.key_heads * spec.key_size
-        seen = torch.cat([state.window, qkv.float()], 1)
-        state.window = seen[:, rows:].clone()
-        mixed = functional.silu((seen.unfold(1, spec.conv.shape[1], 1) * state.conv).sum(-1))
-        q, k, v = mixed.tensor_split([key_width, 2 * key_width], -1)
-        q, k = (t.unflatten(-1, (spec.key_heads, -1))[:, :, spec.key_head_of] for t in (q, k))
-        q, k = (t * (t.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for t in (q, k))
-        v = v.unflatten(-1, (spec.value_heads, -1))
-        decay = (state.decay_rate * functional.softplus(a.float() + state.dt_bias)).exp()
-        strength, memory, reads = b.float().sigmoid(), state.memory, []
-        for row in range(rows):
-            memory *= decay[:, row, :, None, None]
-            error = v[:, row, :, None] - k[:, row, :, None] @ memory
-            memory.addcmul_(k[:, row, :, :, None], error * strength[:, row, :, None, None])
-            reads.append((q[:, row, :, None] @ memory)[:, :, 0])
-        read = torch.stack(reads, 1) * spec.key_size**-0.5
-        return self.rms_norm(read, state.norm, spec.eps).flatten(-2) * functional.silu(z)
 
     def _place(self, spec: AttentionSpec, heads: Tensor, gamma: Any, cos: Tensor, sin: Tensor) -> Tensor:
         heads = heads if gamma is None else self.rms_norm(heads, gamma, spec.eps)
@@ -141,14 +107,17 @@ class TorchOps(Ops):
         turning, still = heads.split([2 * pairs, spec.size - 2 * pairs], -1)
         # Queries and keys are reordered alike, which leaves their products as they were.
         left, right = turning.unflatten(-1, (pairs, 2)).unbind(-1) if spec.interleaved else turning.chunk(2, -1)
-        return torch.cat([left * cos - right * sin, right * cos + left * sin, still], -1).to(self._type)
+        return torch.cat([left * cos - right * sin, right * cos + left * sin, still], -1)
 
-    def attention(self, cache: Any, *, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attention(self, cache: Any, *, q: Tensor | None, k: Tensor, v: Tensor, tree: Tree | None = None) -> Any:
+        assert tree is None
         spec: AttentionSpec = cache.spec
-        angles = cache.positions(k.shape[1])[:, None, None] * self._floats(spec.frequencies)
+        angles = self.activations(cache.place(len(k)))[:, None, None] * self.activations(spec.frequencies)
         turn = (angles.cos(), angles.sin())
-        q, k, v = q.unflatten(-1, (spec.heads, -1)), *(t.unflatten(-1, (spec.kv_heads, -1)) for t in (k, v))
-        gained = (part * spec.rotated_gain for part in turn)
-        queries = self._place(spec, q[..., : spec.size], spec.query_norm, *gained) * spec.score_gain
-        mixed: Tensor = cache.attend(queries, self._place(spec, k, spec.key_norm, *turn), v)
-        return (mixed * q[..., spec.size :].sigmoid() if spec.gated else mixed).flatten(-2)
+        k, v = (rows.unflatten(-1, (spec.kv_heads, -1)) for rows in (k, v))
+        cache.append(self._place(spec, k, spec.key_norm, *turn), v)
+        if q is None:
+            return None
+        heads, gained = q.unflatten(-1, (spec.heads, -1)), (part * spec.rotated_gain for part in turn)
+        mixed = cache.attend(self._place(spec, heads[..., : spec.size], spec.query_norm, *gained) * spec.score_gain)
+        return (mixed * heads[..., spec.size :].sigmoid() if spec.gated else mixed).flatten(-2)

@@ -16,6 +16,7 @@ from mtp_kernels.errors import MtpError
 from mtp_kernels.weights import FLOAT_TYPES, BlockScaledWeight, MinifloatWeight, Weight, parts
 
 from .config import ModelConfig
+from .head_kinds.base import Design
 from .pages import READ_IN, RELEASE, Place, advise, joined
 from .schema import Tensors
 from .stable_text import stable_text
@@ -38,8 +39,11 @@ class Wiring:
 
     pre_norm: bool = False  # the hidden state is taken before the final norm
     hidden_first: bool = False  # `fc` reads the hidden state, then the embedding
+    taps: tuple[int, ...] = ()  # the layers whose outputs a head of another kind reads, which is all its wiring
 
     def __str__(self) -> str:
+        if self.taps:
+            return f"taps={'+'.join(map(str, self.taps))}"
         return f"{'pre' if self.pre_norm else 'post'}-norm,{'hidden' if self.hidden_first else 'embedding'}-first"
 
 
@@ -53,6 +57,11 @@ class HeadWeights:
     wiring: Wiring = field(default_factory=Wiring)
     target: dict[str, Any] = field(default_factory=dict)  # what `mtp train-head` recorded of the model it was made for
     warnings: tuple[str, ...] = ()
+    design: Design | None = None  # None for an MTP head, whose shape is its target's
+
+    @property
+    def kind(self) -> str:
+        return self.design.kind if self.design else "mtp"
 
     @property
     def experts(self) -> int:
@@ -119,6 +128,8 @@ class Checkpoint:
         It tells checkpoints apart in a moment; it cannot vouch for every byte.
         """
         digest = hashlib.sha256(f"({stable_text(self.config)}, {stable_text(self.head and self.head.wiring)})".encode())
+        if self.head and self.head.design:
+            digest.update(stable_text(self.head.design).encode())
         for name, weight in self.weights():
             digest.update(f"{name} {weight.encoding} {weight.shape}".encode())
             for array in weight.arrays:

@@ -79,9 +79,14 @@ def weight_bytes(checkpoint: Checkpoint, backend: str, dtype: str, slots: int | 
 
 def state_bytes(checkpoint: Checkpoint, dtype: str, context: int, stored: KvTypes | None = None) -> int:
     config, gdn = checkpoint.config, checkpoint.config.gated_delta
-    caches = config.recurrent.count(False) + (checkpoint.head is not None)
-    pair = sum(row_bytes(name, config.head_size) for name in stored or (dtype, dtype))
-    keys_and_values = caches * context * config.kv_heads * pair
+    bodies, head = [config], checkpoint.head
+    if head:
+        bodies.append(head.design.body if head.design else config.of_head())
+    keys_and_values = sum(
+        body.recurrent.count(False) * context * body.kv_heads * row_bytes(name, body.head_size)
+        for body in bodies
+        for name in stored or (dtype, dtype)
+    )
     recurrent = 4 * (gdn.value_width * gdn.key_size + gdn.channels * (gdn.taps - 1)) if gdn else 0
     return keys_and_values + recurrent * config.recurrent.count(True)
 

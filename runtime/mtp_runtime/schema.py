@@ -28,7 +28,7 @@ def _mlp(prefix: str, width: int, inner: int, experts: int = 0) -> dict[str, Spe
     }
 
 
-def _layer(c: ModelConfig, index: int) -> dict[str, Spec]:
+def layer_schema(c: ModelConfig, index: int) -> dict[str, Spec]:
     specs = {"input_layernorm": Spec("norm", (c.width,)), "post_attention_layernorm": Spec("norm", (c.width,))}
     if c.recurrent[index] and (gdn := c.gated_delta):
         rows = {"qkv": gdn.channels, "z": gdn.value_width, "a": gdn.value_heads, "b": gdn.value_heads}
@@ -61,7 +61,7 @@ def trunk_schema(config: ModelConfig) -> dict[str, Spec]:
     table = Spec("matrix", (config.vocabulary, config.width))
     specs = {"embed_tokens": table}
     for index in range(len(config.recurrent)):
-        specs |= _layer(config, index)
+        specs |= layer_schema(config, index)
     return specs | {"norm": Spec("norm", (config.width,))} | ({} if config.tied else {"lm_head": table})
 
 
@@ -72,7 +72,7 @@ def head_schema(config: ModelConfig, experts: int = 0) -> dict[str, Spec]:
     stored router, with `head_experts`; a writer from `HeadWeights.experts`.
     """
     norms = dict.fromkeys(("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), Spec("norm", (config.width,)))
-    return {"fc": Spec("matrix", (config.width, 2 * config.width))} | norms | _layer(config.of_head(experts), 0)
+    return {"fc": Spec("matrix", (config.width, 2 * config.width))} | norms | layer_schema(config.of_head(experts), 0)
 
 
 def head_experts(config: ModelConfig, router_shape: tuple[int, ...]) -> int:
@@ -84,7 +84,7 @@ def head_experts(config: ModelConfig, router_shape: tuple[int, ...]) -> int:
 
 def with_suffix(name: str) -> str:
     """The name of the tensor in a file, where `name` is that of its module."""
-    return name if name.endswith(("A_log", "bias", "ssm_a")) else f"{name}.weight"
+    return name if name.endswith(("A_log", "bias", "ssm_a", "base_kernel", "_codebook")) else f"{name}.weight"
 
 
 def floats(tensors: Tensors, name: str) -> Floats:

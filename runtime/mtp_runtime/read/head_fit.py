@@ -1,6 +1,7 @@
 """Whether a head belongs to its trunk, and which of its norms lack their +1."""
 
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -100,10 +101,29 @@ def parse_wiring(text: str) -> Wiring | None:
     words = {word.strip().replace("_", "-") for word in text.lower().split(",")}
     if words == {"auto"}:
         return None
+    if taps := re.fullmatch(r"taps=([0-9]{1,4}(\+[0-9]{1,4})*)", "".join(text.lower().split())):
+        return Wiring(taps=tuple(map(int, taps[1].split("+"))))
     wiring = Wiring(pre_norm="pre-norm" in words, hidden_first="hidden-first" in words)
     if not words <= set(str(wiring).split(",")):
-        raise MtpError(f"unknown head wiring {text!r}; use auto, or post-norm|pre-norm,embedding-first|hidden-first")
+        raise MtpError(
+            f"unknown head wiring {text!r}; use auto, or post-norm|pre-norm,embedding-first|hidden-first, "
+            "or for a DFlash or EAGLE-3 head its layers, as in taps=1+4+6"
+        )
     return wiring
+
+
+def rewired(head: HeadWeights, wiring: Wiring, trunk: ModelConfig) -> HeadWeights:
+    """The same stored head, fed in that way."""
+    if not head.design:
+        if wiring.taps:
+            raise MtpError(f"{head.file} is an MTP head, which reads no taps; drop --head-wiring")
+        return replace(head, wiring=wiring)
+    if len(wiring.taps) != len(head.design.taps) or max(wiring.taps) >= len(trunk.recurrent):
+        raise MtpError(
+            f"{head.file} reads {len(head.design.taps)} of the layers from 0 to {len(trunk.recurrent) - 1}; "
+            f"give --head-wiring in the form {head.wiring}, or drop it"
+        )
+    return replace(head, wiring=wiring, design=replace(head.design, taps=wiring.taps))
 
 
 def _like_the_trunks(checkpoint: Checkpoint, norm: str, mean: float) -> bool:

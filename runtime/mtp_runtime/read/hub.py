@@ -14,9 +14,11 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from mtp_kernels.errors import MtpError, MtpWarning
 
 from ..files import read_json
+from ..head_kinds import kind_in_config
 from ..keys import Keys
 from ..tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 from .config_json import parse_config
+from .drafter_folder import read_design
 from .gguf_names import choose_gguf, gguf_models, head_file_for, split_parts
 from .safetensors_file import parse_header
 from .safetensors_layout import INDEX, head_file_names, shard_names, sidecar_name
@@ -125,6 +127,13 @@ def _sketch(source: HubId, name: str, folder: Path) -> None:
 
 def _weight_files(folder: Path, present: Collection[str], purpose: Purpose) -> list[str]:
     settings = Keys(read_json(folder / "config.json", optional=True), folder / "config.json")
+    if kind_in_config(settings):
+        if purpose == "model":
+            raise MtpError("that repository holds only a head; pass it as --head, and its target as --model")
+        read_design(settings)  # refuses what cannot run before its weights are fetched
+        if not (files := shard_names(folder, present, lambda name: True)):
+            raise MtpError("that repository has no model.safetensors; name another (PyTorch .bin files are not read)")
+        return files
     if purpose == "head":
         return head_file_names(folder, settings, present)
     parse_config(settings.values, settings.origin)  # refuses what cannot run before its weights are fetched
@@ -159,6 +168,13 @@ def fetch(source: HubId, purpose: Purpose, sketch_in: Path | None = None) -> Pat
                     warnings.warn(notice, MtpWarning, stacklevel=2)
                     return cached
             raise
+
+
+def fetch_config(source: HubId) -> Path | None:
+    """A folder with the repository's `config.json`. None if that fails, which `fetch` would explain."""
+    with suppress(MtpError), _explained(source):
+        return _download(source, ["config.json"])
+    return None
 
 
 def _from_hub(source: HubId, present: list[str], purpose: Purpose, sketch_in: Path | None) -> Path:

@@ -2,16 +2,16 @@
 
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mtp_kernels.errors import MtpError
 
 from ..checkpoint import Checkpoint, HeadWeights
+from .drafter_folder import describes_drafter, open_drafter
 from .fingerprint import refuse_other_target
 from .gguf_names import choose_gguf, gguf_models, head_file_for, is_gguf
-from .head_fit import judge_norms, parse_norms, parse_wiring, with_raw_norms
+from .head_fit import judge_norms, parse_norms, parse_wiring, rewired, with_raw_norms
 from .safetensors_layout import open_folder, open_head
 
 if TYPE_CHECKING:
@@ -40,9 +40,21 @@ def locate(source: Source, purpose: "Purpose" = "model", sketch_in: Path | None 
     return fetch(HubId(named["repo"], named["revision"], named["gguf"] or ""), purpose, sketch_in)
 
 
+def holds_drafter(source: Source) -> bool:
+    """Whether a folder or a repository holds a head of another kind than MTP. This downloads at most a config."""
+    text = os.fspath(source)
+    named = _HUB_ID.fullmatch(text)
+    if named and isinstance(source, str) and not os.path.exists(text):  # noqa: PTH110
+        from .hub import HubId, fetch_config
+
+        folder = None if named["gguf"] else fetch_config(HubId(named["repo"], named["revision"], ""))
+        return folder is not None and describes_drafter(folder)
+    return describes_drafter(locate(source))
+
+
 def _separate_head(path: Path, checkpoint: Checkpoint) -> HeadWeights:
     if not is_gguf(path):
-        return open_head(path, checkpoint.config)
+        return (open_drafter if describes_drafter(path) else open_head)(path, checkpoint.config)
     if not checkpoint.config.recipe.holds_head:
         raise MtpError(f"{path} cannot be the head of a {checkpoint.config.architecture} model; use `mtp train-head`")
     from .gguf_layout import open_gguf_head
@@ -61,6 +73,8 @@ def open_checkpoint(
     raw, wiring = parse_norms(head_norms), parse_wiring(head_wiring)
     path = locate(model, "model", sketch_in and sketch_in / "model")
     if path.is_dir():
+        if describes_drafter(path):
+            raise MtpError(f"{path} holds only a head; pass it as --head, and the model that it drafts for as --model")
         checkpoint = open_folder(path, with_head=head is None)
     else:
         from .gguf_layout import open_gguf
@@ -76,8 +90,14 @@ def open_checkpoint(
         checkpoint.warnings += checkpoint.head.warnings
         if checkpoint.head.target and not sketched:
             refuse_other_target(checkpoint.head.target, checkpoint, checkpoint.head.file.parent)
+        if checkpoint.head.design:
+            if raw:
+                raise MtpError(f"{checkpoint.head.file} is no MTP head, and its norms are never raw; drop --head-norms")
+            raw = frozenset()
         if raw is None:
             raw, warning = judge_norms(checkpoint, checkpoint.head, sketched)
             checkpoint.warnings += [warning] if warning else []
-        checkpoint.head = replace(with_raw_norms(checkpoint.head, raw), wiring=wiring or checkpoint.head.wiring)
+        checkpoint.head = with_raw_norms(checkpoint.head, raw)
+        if wiring:
+            checkpoint.head = rewired(checkpoint.head, wiring, checkpoint.config)
     return checkpoint

@@ -20,7 +20,7 @@ from ..tokenizer import folder_tokenizer
 from .config_json import config_warnings, parse_config, text_keys
 from .generation_config import sampling_defaults
 from .head_fit import in_other_row_order, other_settings, refuse_other_model
-from .safetensors_names import TensorFiles, is_head, is_vision, same_values
+from .safetensors_names import TensorFiles, bare_name, is_head, is_vision, same_values
 from .safetensors_schema import take
 from .safetensors_weights import weight_name
 
@@ -58,11 +58,11 @@ def head_file_names(folder: Path, settings: Keys, present: Collection[str]) -> l
     """The files that hold the head, of a folder that is wanted only for that."""
     if sidecar := sidecar_name(settings, present):
         return [sidecar]
-    is_drafter = shard_names(folder, present, lambda name: name == "fc.weight")  # its names have no prefix
+    is_drafter = shard_names(folder, present, lambda name: bare_name(name) == "fc.weight")  # its names have no prefix
     return shard_names(folder, present, lambda name: bool(is_drafter) or is_head(name))
 
 
-def _listing(folder: Path) -> set[str]:
+def listing(folder: Path) -> set[str]:
     return {path.relative_to(folder).as_posix() for depth in ("*", "*/*") for path in folder.glob(depth)}
 
 
@@ -140,7 +140,7 @@ def open_folder(folder: Path, with_head: bool) -> Checkpoint:
     """A folder's trunk and head. The head's norms are left as they are stored."""
     content = read_json(folder / "config.json")
     config, settings = (parse_config(content, folder / "config.json"), Keys(content, folder / "config.json"))
-    present = _listing(folder)
+    present = listing(folder)
     files = shard_names(folder, present, lambda name: not is_vision(name))
     if not files:
         raise MtpError(f"{folder} has no model.safetensors; download the weights (PyTorch .bin files are not read)")
@@ -198,7 +198,7 @@ def open_folder(folder: Path, with_head: bool) -> Checkpoint:
 def open_head(path: Path, config: ModelConfig) -> HeadWeights:
     """The head in a sidecar file, a drafter folder, or a whole checkpoint that has a head."""
     folder = path if path.is_dir() else path.parent
-    present = _listing(folder)
+    present = listing(folder)
     settings = Keys(read_json(folder / "config.json", optional=True), folder / "config.json")
     files = head_file_names(folder, settings, present)
     if not path.is_dir() and path.name not in files:  # a file that its neighbouring config does not describe

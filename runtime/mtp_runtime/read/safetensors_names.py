@@ -112,7 +112,7 @@ class TensorFiles:
         if (found := self.arrays[name].shape) not in shapes:
             raise wrong_shape(*self.places[name], found, shapes[0], self.of_head)
 
-    def refuse_unused(self, concerns_us: Callable[[str], bool]) -> None:
+    def refuse_unused(self, concerns_us: Callable[[str], bool], kind: str = "") -> None:
         """Refuses a tensor that nothing has read, as results would be wrong without it."""
         # Old files hold RoPE's frequencies, which every library computes from the config instead.
         unused = [
@@ -122,7 +122,7 @@ class TensorFiles:
             file, name = self.places[unused[0]]
             others = f" (and {len(unused) - 1} more)" if unused[1:] else ""
             raise MtpError(
-                f"{file}: tensor {name:.200}{others} is not supported in the {self.config.architecture} "
+                f"{file}: tensor {name:.200}{others} is not supported in the {kind or self.config.architecture} "
                 f"{'head' if self.of_head else 'model'} that the config describes; use the config that came with "
                 "these weights, or a checkpoint without it"
             )

@@ -3,29 +3,38 @@
 import json
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import mtp
+import tapped_heads
 import tiny
-from mtp.model import resolve
+from environment import first_only
+from mtp.model import instantiate, resolve
 from mtp.training import objective, optimize
-from mtp.training.chains import HeadRows, TorchHead
+from mtp.training.chains import HeadRows
 from mtp.training.evaluation import rounds
+from mtp.training.examples import Example
 from mtp.training.export import write_head
 from mtp.training.initial import existing_weights, random_weights
+from mtp.training.plan import Plan, make_plan
 from mtp.training.questions import Question, WrittenPrompts
 from mtp.training.storage import claiming
+from mtp.training.student import Student
+from mtp.training.tapped_start import tapped_weights
 from mtp.training.teacher import Teacher, top_tokens
 from mtp.training.torch_ops import TorchOps
 from mtp_runtime.layers import Hidden
 from mtp_runtime.read.opening import open_checkpoint
+from mtp_runtime.schema import head_schema
 
 pytestmark = pytest.mark.slow
 
 OPENINGS = ([5, 6, 7, 8, 9, 10, 11], [5, 6, 7], [5, 6, 7, 300, 301], [5, 6, 7, 40, 41, 42, 43, 44, 45, 46])
+UNSET = dict.fromkeys(("fresh", "kind", "drafts", "layers"))
 LAYOUTS = [
     ("moe", None, None),
     ("moe", 4, "gguf"),
@@ -66,6 +75,8 @@ def train(command, tiny_model, tmp_path):
             12,
             "--threads",
             1,
+            "--backend",
+            "cpu",
             "--device",
             "cpu",
             "--json",
@@ -77,16 +88,12 @@ def train(command, tiny_model, tmp_path):
 
 def answers(checkpoint, tokens=10, openings=OPENINGS, dtype="float32"):
     questions = [Question(opening, held_out=True) for opening in openings]
-    return Teacher(checkpoint, TorchOps(dtype=dtype), tokens).answer(questions, [0], 600)
+    return Teacher(instantiate(checkpoint, backend="cpu", dtype=dtype), tokens).answer(questions, [0], 600)
 
 
 def torch_head(checkpoint, weights=None):
-    ops, config = TorchOps(), checkpoint.config
-    tables = (
-        ops.matrix(checkpoint.tensors.get(n, checkpoint.tensors["embed_tokens"])) for n in ("embed_tokens", "lm_head")
-    )
-    weights = weights or existing_weights(checkpoint.head, config)
-    return TorchHead(ops, replace(config, gguf_order=False), weights, *tables)
+    weights = weights or existing_weights(checkpoint.head, checkpoint.config)
+    return Student(TorchOps(), Plan(checkpoint, 3), {name: weight.clone() for name, weight in weights.items()})
 
 
 def noisy_head(checkpoint, folder):
@@ -94,7 +101,7 @@ def noisy_head(checkpoint, folder):
     torch.manual_seed(0)
     weights = {
         name: (weight + torch.randn(weight.shape) * weight.shape[-1] ** -0.5).mul(256).round().div(256).clamp(-1, 1)
-        for name, weight in random_weights(checkpoint.config, 0).items()
+        for name, weight in random_weights(head_schema(checkpoint.config), 0).items()
     }
     write_head(folder, {name: weight.numpy() for name, weight in weights.items()}, checkpoint, "tiny", 3)
     return weights
@@ -125,7 +132,7 @@ def test_the_torch_head_and_the_engines_agree_on_every_link(tiny_model, tmp_path
     weights, examples = noisy_head(checkpoint, tmp_path), answers(checkpoint, 6)
     batch = HeadRows(examples)
     starts = np.flatnonzero(batch.room >= 3)[::2]
-    first, *links = torch_head(checkpoint, weights).chains(batch, starts, 3)
+    first, *links = (output.detach() for _, output in torch_head(checkpoint, weights).drafts(batch, starts, 3))
     assert batch.shared == 2
 
     head = mtp.load(path, head=tmp_path, backend="cpu", dtype="float32").head
@@ -155,13 +162,14 @@ def test_held_out_rounds_are_those_of_decoding():
 def test_top_tokens_equals_topk():
     for width in (2048, 757, 96):
         logits = torch.randn(5, width, generator=torch.Generator().manual_seed(width))
-        assert all(map(torch.equal, top_tokens(logits, 48), logits.topk(48)))
+        (ids, gaps), (values, wanted) = top_tokens(logits.numpy(), 48), logits.topk(48)
+        assert np.array_equal(ids, wanted) and np.array_equal(gaps, values - values[:, :1])
 
 
 def test_the_model_writes_prompts_inside_its_template(tiny_model):
     checkpoint = open_checkpoint(tiny_model("llama"))
     questions = [replace(r, least=3, most=9) for r in WrittenPrompts(checkpoint, 0, False, None).take(0, 8)]
-    examples = Teacher(checkpoint, TorchOps(), 4).answer(questions, [0], 600)
+    examples = Teacher(instantiate(checkpoint, backend="cpu"), 4).answer(questions, [0], 600)
     assert len({example.prompt for example in examples}) == 8
     for question, example in zip(questions, examples, strict=True):
         text = checkpoint.tokenizer.decode(example.tokens[: example.answer_start].tolist())
@@ -188,6 +196,40 @@ def test_other_targets_train(train, command, tiny_model, tmp_path, layout, flags
     assert (described["has_head"], described["head_norms"], described["warnings"]) == (True, "shifted", [])
     is_drafter = json.loads((tmp_path / "head/config.json").read_text())["model_type"] == "qwen3_5_mtp"
     assert is_drafter == (layout[0] == "moe")
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_other_kinds_train_on_a_quantized_target(train, tiny_model, kind):
+    path, flags = tiny_model("llama", 4, "gguf"), ("--kind", kind, "--drafts", 2, "--cache", "data")
+    report = train(*flags, model=path).json
+    assert (report["kind"], report["fine_tuned"]) == (kind, False) and report["held_out"]["survival"][0] > 0.2
+    assert mtp.generate(mtp.load(path, head="head", backend="cpu"), "Explain: the number 7", max_tokens=12).accepted
+    assert "other settings (layers)" in train(*flags, "--layers", 3, model=path).error
+    assert "drop --head or --kind" in train("--head", "head", "--kind", "mtp", model=path, out="b").error
+    tuned = train("--head", "head", "--steps", 1, *flags[2:], model=path, out="b").json
+    assert tuned["fine_tuned"] and tuned["held_out_before"] == report["held_out"]
+
+
+@pytest.mark.parametrize("name", first_only("dflash-sliding", "eagle3", "dflash-speculators", "eagle3-deep", count=2))
+def test_a_published_head_is_trained_on_the_drafts_of_decoding(train, tiny_model, tmp_path, name):
+    folder = tapped_heads.build(tmp_path / "published", name)
+    model = mtp.load(tiny_model(), head=folder, backend="cpu", dtype="float32")
+    plan = make_plan(SimpleNamespace(model=tiny_model(), head=folder, head_norms="auto", **UNSET))
+    head = Student(TorchOps(), plan, tapped_weights(plan, 0))
+    text, rounds = tapped_heads.drafted(model, 12)
+    hidden = model.target.forward(model.ops.tokens(text), model.target.new_state(), tapped=plan.taps)
+    taps, unread = np.stack([hidden.taps[layer].residual for layer in plan.taps], 1), np.zeros((len(text), 1))
+    for at, drafts in rounds:
+        tokens = np.array(text[:at] + drafts + text[at + 3 :], np.int32)
+        example = Example(tokens, hidden.normed, unread, unread, taps, answer_start=5, held_out=False)
+        starts = np.array([6, at - 2]) + len(text) - 5  # in the second example, after a prefix that the two share
+        outputs = head.drafts(HeadRows([example, example]), starts, 3)
+        best = [(output[rows.searchsorted(starts[1])] @ head.lm_head.T).argmax() for rows, output in outputs]
+        assert head.ids[best].tolist() == drafts
+
+    assert train("--head", folder, "--steps", 1, model=tiny_model()).json["fine_tuned"]
+    before, after = tiny.tensors_of(folder), tiny.tensors_of(tmp_path / "head")
+    assert before.keys() == after.keys() and all(after[n].equal(before[n]) for n in before.keys() & {"d2t", "t2d"})
 
 
 @pytest.mark.parametrize("stage", ["generating", "training"])
@@ -236,6 +278,8 @@ def test_settings_never_mix(train, tiny_model, tmp_path):
         (("--device", "abacus"), "no device"),
         (("--head", "demo"), "head of another model"),
         (("--head", "demo", "--fresh"), "drop one"),
+        (("--kind", "medusa"), "--kind must be"),
+        (("--layers", 2), "new eagle3 or dflash head"),
         (("--out", "."), "is not from `mtp train-head`"),
     ],
 )

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import tapped_heads
 import tiny
 
 pytestmark = pytest.mark.slow
@@ -117,6 +118,14 @@ def test_a_head_takes_only_its_own_shard(hub, tiny_model):
     assert [name for name in hub.sent if name.endswith(".safetensors")] == [
         "model.safetensors-00003-of-00004.safetensors"
     ]
+
+
+def test_a_head_of_another_kind_is_inspected_run_and_converted(hub, tiny_model):
+    tapped_heads.build(hub.root / "eagle", "eagle3")
+    described = hub.run("inspect", tiny_model(), "--head", "org/eagle")
+    assert json.loads(described.stdout)["head_kind"] == "eagle3" and hub.sent["model.safetensors"] < 10_000
+    assert json.loads(hub.generate(tiny_model(), "--head", "org/eagle").stdout)["drafted"]
+    assert json.loads(hub.run("convert", "org/eagle", "small", "--bits", 8).stdout)["bits"] == 8
 
 
 def test_one_gguf_is_chosen_by_name(hub):

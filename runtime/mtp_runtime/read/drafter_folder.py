@@ -1,0 +1,123 @@
+"""The folder of a head that is not MTP's: DFlash, DFlash 2, DSpark or EAGLE-3."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from mtp_kernels.errors import MtpError
+from mtp_kernels.weights import Weight
+
+from ..checkpoint import HeadWeights, Wiring
+from ..config import ModelConfig
+from ..files import read_json
+from ..head_kinds import kind_in_config
+from ..head_kinds.base import NESTED_LAYERS, SECTIONS, Design, flattened
+from ..keys import Keys
+from ..schema import Tensors, with_suffix
+from .config_json import config_warnings, parse_config
+from .safetensors_layout import listing, shard_names
+from .safetensors_names import TensorFiles
+from .safetensors_schema import take
+from .safetensors_weights import weight_name
+
+# A design reads these itself, or they are not about its layers.
+_NOT_THE_BODYS = ("layer_types", "use_sliding_window", "is_causal", "final_logit_softcapping", "auto_map", "mtp_bench")
+_ONLY_FOR_TRAINING = ("verifier_lm_head.", "verifier_norm.")
+_ANY_DEPTH = 1024
+
+
+def _settings(path: Path) -> Keys:
+    origin = (path if path.is_dir() else path.parent) / "config.json"
+    return Keys(read_json(origin, optional=True), origin)
+
+
+def describes_drafter(path: Path) -> bool:
+    """Whether a folder, or one of its main files, is that of such a head."""
+    is_its_own = path.is_dir() or path.match("model*.safetensors") or path.name == "config.json"
+    return is_its_own and kind_in_config(_settings(path)) is not None
+
+
+def read_design(settings: Keys, depth: int | None = None) -> tuple[Design, list[str]]:
+    """What a config describes, and warnings. Without `depth`, the target's count of layers, its taps are a guess."""
+    kind, keys = kind_in_config(settings), flattened(settings)
+    assert kind
+    layers = {key: value for key, value in keys.values.items() if key not in _NOT_THE_BODYS}
+    layers = {"max_position_embeddings": 2**31 - 1} | layers | {"model_type": kind.layer_type(keys)}
+    if "speculators_model_type" in settings.values and NESTED_LAYERS not in settings.values:
+        raise settings.refuse(NESTED_LAYERS, "an object with the sizes of its layers")
+    body = parse_config(layers, settings.origin)
+    design = kind.from_config(keys, body, depth or keys.size("num_target_layers", _ANY_DEPTH))
+
+    known, warnings = {*kind.section_keys.split(), *kind.fixed}, config_warnings(Keys(layers, settings.origin))
+    unknown = [f"{section}.{key:.40}" for section in SECTIONS for key in settings.section(section) if key not in known]
+    if unknown:
+        warnings.append(
+            f"{settings.origin}: mtp-bench does not apply {', '.join(unknown[:8])}; acceptance may be lower"
+        )
+    return design, warnings
+
+
+def _offsets(source: TensorFiles, design: Design) -> Tensors:
+    """`d2t`: what each row of its `lm_head` adds to its number to get the target's token. `t2d` marks those tokens."""
+    size, vocabulary = design.draft_vocabulary, design.body.vocabulary
+    is_reduced = size < vocabulary
+    offsets = source.array("d2t") if is_reduced or "d2t" in source.arrays else np.zeros(size, np.int64)
+    if "d2t" in source.arrays:
+        source.expect("d2t", (size,))
+    ids = np.arange(size) + offsets.astype(np.int64) if offsets.dtype.kind in "iu" else np.array([-1])
+    valid = ids[0] >= 0 and ids[-1] < vocabulary and (np.diff(ids) > 0).all()
+    if "t2d" in source.arrays:
+        source.expect("t2d", (vocabulary,))
+        marked = np.flatnonzero(source.array("t2d"))
+        valid = valid and (not len(marked) or np.array_equal(marked, ids))  # a sketch's marks nothing
+    if not valid:
+        raise MtpError(
+            f"{source.origin}: d2t must hold whole-number offsets to ascending token ids, those that t2d marks; "
+            "download the head again"
+        )
+    return {"d2t": Weight.of(offsets.astype(np.float32))} if is_reduced else {}
+
+
+def _tensors(source: TensorFiles, design: Design) -> Tensors:
+    def stored(ours: str) -> str | None:
+        present = (n for n in design.stored_names(ours) if weight_name(source, n) or with_suffix(n) in source.arrays)
+        return next(present, None)
+
+    needs_output = design.draft_vocabulary < design.body.vocabulary
+    tables = {n: spec for n, spec in design.tables().items() if stored(n) or (n == "lm_head" and needs_output)}
+    tensors: Tensors = {}
+    for ours, spec in (design.schema() | tables).items():
+        (tensors[ours],) = take(source, {stored(ours) or design.stored_names(ours)[0]: spec}).values()
+    tensors |= _offsets(source, design)
+    source.refuse_unused(lambda name: not name.startswith(_ONLY_FOR_TRAINING), design.title)
+    return tensors
+
+
+def open_drafter(path: Path, trunk: ModelConfig | None) -> HeadWeights:
+    """The head in that folder. Without a `trunk` it can be rewritten, but not run."""
+    settings = _settings(path)
+    folder, keys = settings.origin.parent, flattened(settings)
+    for size, key in (("width", "hidden_size"), ("vocabulary", "vocab_size")):
+        if trunk and (its := keys.size(key, most=2**24)) != getattr(trunk, size):
+            raise MtpError(
+                f"{folder} is the head of another model (its {size} is {its}, this model's {getattr(trunk, size)}); "
+                "use the head that belongs to this model"
+            )
+    design, warnings = read_design(settings, len(trunk.recurrent) if trunk else None)
+    files = [folder / name for name in shard_names(folder, listing(folder), lambda name: True)]
+    if not files:
+        raise MtpError(f"{folder} has no model.safetensors; download the weights (PyTorch .bin files are not read)")
+    source = replace(TensorFiles.of(folder, files, design.body, settings), of_head=True)
+    ours = Keys(settings.section("mtp_bench"), settings.origin)
+    ours.choice("format_version", 1)
+    return HeadWeights(
+        _tensors(source, design),
+        files[0],
+        embedded=False,
+        declared_norms="shifted",
+        wiring=Wiring(taps=design.taps),
+        target=ours.section("target"),
+        warnings=tuple(warnings),
+        design=design,
+    )
