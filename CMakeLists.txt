@@ -12,6 +12,8 @@ set(src ${CMAKE_CURRENT_SOURCE_DIR}/kernels/csrc)
 # row's result depend on its neighbours. The kernels fuse explicitly.
 set(exact_floats -ffp-contract=off -fno-math-errno)
 
+option(MTP_EVERY_TARGET "Fail if the compiler lacks an instruction set" OFF)
+
 find_package(Threads REQUIRED)
 add_library(mtp_engine STATIC
   ${src}/attention.cpp ${src}/bus_guard.cpp ${src}/dispatch.cpp ${src}/engine.cpp
@@ -36,6 +38,8 @@ function(add_simd_target name layer)
     target_compile_options(mtp_${name} PRIVATE ${exact_floats} ${ARGN})
     target_sources(mtp_engine PRIVATE $<TARGET_OBJECTS:mtp_${name}>)
     target_compile_definitions(mtp_engine PRIVATE MTP_HAS_${name})
+  elseif(MTP_EVERY_TARGET)
+    message(FATAL_ERROR "this compiler cannot build the ${name} kernels (${flags}); use a newer one")
   endif()
 endfunction()
 
