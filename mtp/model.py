@@ -9,14 +9,23 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mtp_kernels.backends import BACKENDS, choose_backend, make_ops
+from mtp_kernels.backends import BACKENDS, choose_backend, make_ops, parse_device
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_kernels.kv_types import KvTypes, canonical_kv_type, resolve_kv_types
 from mtp_kernels.ops import Ops
 from mtp_kernels.weights import FLOAT_TYPES, Floats
 from mtp_runtime.checkpoint import SYNTHETIC_NOTICE, Checkpoint
-from mtp_runtime.footprint import expansion_notice, refuse_oversized, size_text, streaming_advice, weight_bytes
+from mtp_runtime.footprint import (
+    expansion_notice,
+    leaner_backend,
+    memory_limit,
+    refuse_oversized,
+    size_text,
+    streaming_advice,
+    weight_bytes,
+)
 from mtp_runtime.layers import Hidden
+from mtp_runtime.pages import release
 from mtp_runtime.read.head_fit import parse_norms, parse_wiring
 from mtp_runtime.read.opening import open_checkpoint
 from mtp_runtime.savings import IN_MEMORY, Savings
@@ -63,6 +72,7 @@ def _if_valid(parse: Callable[[str], object]) -> Callable[[str], str]:
 # For the loading settings whose values are names: each checks a value, and spells it in one way.
 SPELLINGS: dict[str, Callable[[Any], Any]] = {
     "backend": choose_backend,
+    "device": parse_device,
     "dtype": parse_dtype,
     "kv_type": canonical_kv_type,
     "expert_cache": lambda size: None if str(size).lower() == "none" else canonical_expert_cache(size),
@@ -237,15 +247,35 @@ def open_with(model: Source, options: LoadOptions, sketch_in: Path | None = None
     return open_checkpoint(resolve(model), head, values["head_norms"], values["head_wiring"], sketch_in)
 
 
+def default_backend(checkpoint: Checkpoint, dtype: str, expert_cache: int | str | None = None) -> str:
+    """The machine's default back end, unless the weights are too large for it and smaller on another."""
+    backend = choose_backend(None)
+    if BACKENDS[backend].maps_weights:
+        return backend
+    slots = None if expert_cache is None else slots_for(checkpoint, expert_cache, backend, dtype)
+    room = min(filter(None, [memory_limit(), make_ops(backend, dtype).working_set]))
+    if leaner := leaner_backend(checkpoint, backend, dtype, slots, room):
+        before, after = (size_text(weight_bytes(checkpoint, name, dtype, slots)) for name in (backend, leaner))
+        notice = f"using the {leaner} back end, on which the weights take {after}; on {backend} they take {before}"
+        warnings.warn(f"{notice}, and it has room for {size_text(room)}", MtpWarning, stacklevel=4)
+    return leaner or backend
+
+
 def instantiate(checkpoint: Checkpoint, **options: Unpack[LoadOptions]) -> Model:
     """Puts an opened checkpoint on a back end."""
     values = checked_options(options)
-    backend, dtype = choose_backend(values["backend"]), values["dtype"] or checkpoint.dtype
+    dtype, device = values["dtype"] or checkpoint.dtype, values["device"]
+    named = values["backend"] or device
+    backend = (
+        choose_backend(values["backend"], device)
+        if named
+        else default_backend(checkpoint, dtype, values["expert_cache"])
+    )
     kv_types, slots = resolve_savings(checkpoint, backend, dtype, values["kv_type"], values["expert_cache"])
     refuse_oversized(checkpoint, backend, dtype, slots)
     for notice in notices(checkpoint, backend, dtype):
         warnings.warn(notice, MtpWarning, stacklevel=3)
-    ops = make_ops(backend, dtype, values["threads"], values["quantize_activations"])
+    ops = make_ops(backend, dtype, values["threads"], values["quantize_activations"], device)
     if ops.working_set and (needed := weight_bytes(checkpoint, backend, dtype, slots)) > ops.working_set:
         notice = f"the weights take {size_text(needed)}, and the GPU keeps {size_text(ops.working_set)} resident"
         fix = streaming_advice(checkpoint, backend, dtype, ops.working_set) or "use a smaller quantization"
@@ -255,7 +285,8 @@ def instantiate(checkpoint: Checkpoint, **options: Unpack[LoadOptions]) -> Model
         checkpoint.release_pages()  # reading the headers has mapped some experts too
     if BACKENDS[backend].maps_weights:
         checkpoint.map_pages(streamed=bool(stream))
-    model = Model(checkpoint, ops, values["cheap_drafts"], Savings(kv_types, stream), values["kv_type"])
+    with ops.loading(release):
+        model = Model(checkpoint, ops, values["cheap_drafts"], Savings(kv_types, stream), values["kv_type"])
     if not BACKENDS[backend].maps_weights:
         checkpoint.release_pages()
     return model
@@ -273,7 +304,7 @@ def load_draft_model(source: Source, target: Model, head: Source | None = None, 
     """Loads a model to run as `target` does, once. With `bits`, its float matrices are quantized."""
     if (key := (source, head, bits)) not in target.draft_models:
         options: LoadOptions = {"backend": target.backend, "dtype": target.dtype, "threads": target.ops.threads}
-        options |= {"quantize_activations": target.ops.quantizes_activations, "head": head}
+        options |= {"quantize_activations": target.ops.quantizes_activations, "head": head, "device": target.ops.device}
         checkpoint = open_with(source, options)
         target.draft_models[key] = instantiate(quantized(checkpoint, bits) if bits else checkpoint, **options)
     return target.draft_models[key]

@@ -30,6 +30,7 @@ class Prediction(NamedTuple):
 
     best: Callable[[], Array]  # the likeliest token, left on the device
     logits: Callable[[], tuple[Ids | None, Floats]]  # for those ids, or with None, for all
+    on_device: Callable[[], tuple[Array | None, Array]] | None = None  # the same, unread, with the logits in one row
 
 
 def as_tokens(ops: Ops, tokens: Sequence[Any]) -> list[Array]:
@@ -143,7 +144,8 @@ class HeadPredictor(Predictor):
         return self._prediction(hidden)
 
     def _prediction(self, hidden: Hidden) -> Prediction:
-        return Prediction(lambda: self._head.greedy(hidden), lambda: self._head.scores(hidden))
+        head = self._head
+        return Prediction(lambda: head.greedy(hidden), lambda: head.scores(hidden), lambda: head.device_scores(hidden))
 
     def branch(self, paths: Sequence[Path]) -> list[Prediction]:
         if self._chain:
@@ -192,7 +194,7 @@ class BlockPredictor(Predictor):
 
     def predict(self, after: Sequence[Any] = ()) -> Prediction:
         slots, path = self._block_and_path(after)
-        return Prediction(lambda: slots.best(path), lambda: slots.scores(path))
+        return Prediction(lambda: slots.best(path), lambda: slots.scores(path), lambda: slots.device_scores(path))
 
     def confidence(self, after: Sequence[Any] = ()) -> float | None:
         slots, path = self._block_and_path(after)
@@ -256,7 +258,9 @@ class ModelPredictor(Predictor):
             hidden = self._last_row(self._target.forward(self.ops.join(as_tokens(self.ops, after)), self.state, True))
             self.state.commit(0)
         return Prediction(
-            lambda: self._best(hidden), lambda: (self._ids, self._target.logits(hidden)[0, : self._shared])
+            lambda: self._best(hidden),
+            lambda: (self._ids, self._target.logits(hidden)[0, : self._shared]),
+            lambda: (None, self._target.device_logits(hidden)[:, : self._shared]),
         )
 
     def _best(self, hidden: Hidden) -> Array:

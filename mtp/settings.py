@@ -86,8 +86,11 @@ class LoadOptions(TypedDict, total=False):
         Setting("auto", "Overrule how the head is fed: pre-norm, hidden-first, both, or taps=1+4+6.", metavar="WIRING"),
     ]
     backend: Annotated[str | None, Setting(None, "cpu or mlx. Default: mlx on Apple silicon, else cpu.")]
+    device: Annotated[str | None, Setting(None, "For mlx: cpu or gpu. Default: the GPU, if MLX has one.")]
     dtype: Annotated[str | None, Setting(None, "bfloat16, float16 or float32. Default: the checkpoint's.")]
-    threads: Annotated[int | None, Setting(None, "For cpu. Default: the physical cores.", 1, 1024)]
+    threads: Annotated[
+        int | None, Setting(None, "For cpu. Default: the physical cores; on a Mac, the fast ones.", 1, 1024)
+    ]
     quantize_activations: Annotated[
         bool, Setting(True, "On cpu, give packed weights 8-bit activations. Never in float32.")
     ]

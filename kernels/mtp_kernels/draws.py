@@ -8,11 +8,15 @@ import numpy as np
 from .ops import Ids
 from .weights import Floats
 
+LEAST_EXPONENT = -60
+HASH_STEPS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35))  # shifts and factors
+TO_UNIT = math.ldexp(1 - 2**-24, -32)
+
 
 def reference_softmax_weights(logits: Floats, scale: float) -> Floats:
     """exp(scale * logits) over its largest value. They stop at e^-60, which is never drawn, as subnormals are slow."""
     with np.errstate(over="ignore"):
-        return np.asarray(np.exp(np.maximum((logits - logits.max()) * np.float32(scale), -60)), np.float32)
+        return np.asarray(np.exp(np.maximum((logits - logits.max()) * np.float32(scale), LEAST_EXPONENT)), np.float32)
 
 
 def reference_hashed_uniforms(ids: Ids, first_key: int, second_key: int) -> Floats:
@@ -20,10 +24,10 @@ def reference_hashed_uniforms(ids: Ids, first_key: int, second_key: int) -> Floa
     bits = ids.astype(np.uint32)
     for key in (first_key, second_key):  # MurmurHash3's finalizer, once for each key
         bits ^= np.uint32(key)
-        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        for shift, factor in HASH_STEPS:
             bits ^= bits >> shift
             bits *= np.uint32(factor)
-    return (bits.astype(np.float32) + np.float32(0.5)) * np.float32(math.ldexp(1 - 2**-24, -32))
+    return (bits.astype(np.float32) + np.float32(0.5)) * np.float32(TO_UNIT)
 
 
 def reference_nucleus_floor(weights: Floats, share: float) -> float:

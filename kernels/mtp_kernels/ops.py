@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .kv_types import KvTypes
+from .sampler import DeviceSampler
 from .trees import Tree
 from .weights import Floats, Stack, Weight, round_to
 
@@ -142,6 +143,8 @@ class Ops(ABC):
     threads: int | None = None
     quantizes_activations = False  # to 8 bits, for packed weights
     lazy = False  # results are computed after the call that asks for them returns
+    device = "cpu"  # or "gpu"
+    sampler: DeviceSampler | None = None  # without one, the host samples
 
     @property
     def experts_read(self) -> int | None:
@@ -153,8 +156,12 @@ class Ops(ABC):
         """The bytes that a GPU can keep resident, which may be well under the machine's memory."""
         return None
 
+    def device_info(self) -> dict[str, Any]:
+        """What the device says of itself."""
+        return {}
+
     def take_peak_bytes(self) -> int | None:
-        """The most that the back end's own allocator has held since the last call, if it has one."""
+        """The most that its own allocator, if it has one, has held since the last call, with its cache."""
         return None
 
     def enter(self, phase: str) -> None:  # noqa: B027

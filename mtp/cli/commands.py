@@ -1,7 +1,7 @@
 """The subcommands of `mtp`. Each imports its work late, so that `--help` is quick."""
 
 import tempfile
-from dataclasses import asdict
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,15 +40,16 @@ def inspect(
     """Describe a checkpoint and its head without loading it."""
     from mtp_kernels.backends import choose_backend
 
-    from ..model import instantiate, open_with, parse_dtype
+    from ..model import default_backend, instantiate, open_with, parse_dtype
     from ..tools.inspect import describe, report_lines
     from ..tools.probe import probe as run_probe
 
     with tempfile.TemporaryDirectory() as scratch:
         options: Any = flags
         checkpoint = open_with(model, options, None if probe else Path(scratch))
-        chosen = (choose_backend(flags["backend"]), parse_dtype(flags["dtype"] or checkpoint.dtype))
-        report = describe(checkpoint, *chosen, context, flags["kv_type"], flags["expert_cache"])
+        dtype, named = parse_dtype(flags["dtype"] or checkpoint.dtype), flags["backend"]
+        backend = choose_backend(named) if named else default_backend(checkpoint, dtype, flags["expert_cache"])
+        report = describe(checkpoint, backend, dtype, context, flags["kv_type"], flags["expert_cache"])
     if probe:
         report["probe"] = run_probe(instantiate(checkpoint, **flags))
     if json:
@@ -186,20 +187,33 @@ def train_head(
 
 
 @app.command()
-@with_flags([LOADING["backend"], LOADING["threads"]])
-def selfcheck(json: Json = False, **flags: Any) -> None:
-    """Check logits and rollback on this device against the float32 reference."""
-    from ..tools.selfcheck import selfcheck as run_checks
+@with_flags(LOADING[name] for name in ("backend", "device", "threads"))
+def selfcheck(
+    report: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Also race mlx-lm and mlx-vlm, and write it all to this new JSON file."),
+    ] = None,
+    json: Json = False,
+    **flags: Any,
+) -> None:
+    """Check logits, rollback, KV types and sampling on this device against the float32 reference."""
+    from mtp_runtime.files import creating, write_json
 
-    checks = []
-    for model, check in run_checks(**flags):
-        checks.append(check)
-        device = {"backend": model.backend, "simd": model.simd}
-    passed = all(check.passed for check in checks)
+    from ..tools.selfcheck import run_checks
+    from ..tools.selfcheck_report import report_on, summaries
+
+    with creating(report) if report else nullcontext() as scratch:
+        ops, checks = run_checks(**flags)
+        passed, device = all(check.passed for check in checks), {"backend": ops.name, "simd": ops.simd}
+        found = {"passed": passed, **device, "checks": [check.as_json() for check in checks]}
+        if scratch:
+            write_json(scratch, found := found | report_on(ops, note))
     if json:
-        print_json({"passed": passed, **device, "checks": [asdict(c) | {"passed": c.passed} for c in checks]})
+        print_json(found)
     else:
         rows = [(c.precision, c.name, f"{c.error:.1e}", f"{c.limit:g}", "ok" if c.passed else "FAILED") for c in checks]
         print_table([("precision", "check", "error", "limit", ""), *rows], right_from=2, keys=2)
         print("{backend} ({simd})".format(**device), "passed" if passed else "FAILED: do not trust its results")
+        if report:
+            print(*map(terminal.printable, [*summaries(found), f"wrote {report}"]), sep="\n")
     raise typer.Exit(0 if passed else 1)

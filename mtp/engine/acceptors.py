@@ -32,6 +32,7 @@ class Scores(NamedTuple):
 
     choices: Array  # each row's best token, on the device; -1 where a logit is not finite
     logits: Any  # on the host
+    on_device: Array | None = None  # the logits there
 
     def rows(self, rows: slice) -> "Scores":
         return Scores(*(None if each is None else each[rows] for each in self))
@@ -45,14 +46,23 @@ class Acceptor(Protocol):
         """Starts on a block. `block` is the last token and the drafts; `scores` has a row for each."""
 
 
+def _reads_on_device(acceptor: Acceptor) -> bool:
+    return bool(getattr(acceptor, "reads_on_device", False))  # only those that do need say so
+
+
 def score(target: Target, hidden: Hidden, acceptors: Sequence[Acceptor]) -> Scores:
     """Scores the rows with one read of `lm_head`, for all those acceptors."""
-    if not any(acceptor.reads_logits for acceptor in acceptors):
+    ops, reads_logits = target.ops, any(acceptor.reads_logits for acceptor in acceptors)
+    if ops.sampler and any(map(_reads_on_device, acceptors)):
+        held = target.device_logits(hidden)
+        choices = ops.sampler.best(held) if any(acceptor.reads_choices for acceptor in acceptors) else None
+        return Scores(choices, ops.read_floats(held) if reads_logits else None, held)
+    if not reads_logits:
         return Scores(target.greedy(hidden), None)
     logits = target.logits(hidden)
     if not any(acceptor.reads_choices for acceptor in acceptors):
         return Scores(None, logits)
-    return Scores(target.ops.tokens(np.where(np.isfinite(logits).all(-1), logits.argmax(-1), -1).tolist()), logits)
+    return Scores(ops.tokens(np.where(np.isfinite(logits).all(-1), logits.argmax(-1), -1).tolist()), logits)
 
 
 def matching(drafts: Sequence[int], choices: Sequence[int], parents: Sequence[int] = ()) -> list[int]:
@@ -144,7 +154,7 @@ class LogprobAcceptor:
     reads_logits = True
 
     def __init__(self, acceptor: Acceptor, top: int, notes: list[Logprobs]) -> None:
-        self.reads_choices = acceptor.reads_choices
+        self.reads_choices, self.reads_on_device = acceptor.reads_choices, _reads_on_device(acceptor)
         self._acceptor, self._top, self._notes = acceptor, top, notes
 
     def __call__(self, scores: Scores, block: Array, drafts: Sequence[Draft]) -> Verdict:

@@ -25,6 +25,7 @@ from ..speculation.policies import Cutoff
 from ..speculation.sampling import Sampler, SharedNoise, Stream
 from .acceptors import Acceptor, ArgmaxAcceptor, LogprobAcceptor, Logprobs, SamplingAcceptor, prompt_logprobs
 from .decoding import Decoding
+from .device_acceptor import DeviceAcceptor, runs_on_device
 from .prefixes import Prefixes
 from .profile import phase_costs
 from .prompts import tokenizer_of
@@ -55,6 +56,8 @@ class Generation:
         self.acceptor: Acceptor = SamplingAcceptor(model.target, self._sampler, request.verifier)
         if request.sampling.is_argmax and verifiers.matches_when_greedy(request.verifier):
             self.acceptor = ArgmaxAcceptor(model.target)
+        elif model.ops.sampler and runs_on_device(request.verifier, request.sampling.temperature):
+            self.acceptor = DeviceAcceptor(model.target, self._sampler, request.verifier)
         self.synchronised = False
         self.token_ids: list[int] = []
         self._prefill_s = self._decode_s = 0.0

@@ -16,19 +16,28 @@ class RunAhead:
             sequence.queued = None
 
     @staticmethod
-    def can_follow(passes: Mapping[Decoding, Verification]) -> bool:
-        """Whether the next pass needs nothing from the host: no drafts now or then, and its input on the device."""
+    def _could_follow(sequence: Decoding, verified: Verification) -> bool:
+        """Whether this pass has no drafts, and leaves the next one's input on the device."""
+        return not (sequence.timed or sequence.failure or verified.block.drafts or verified.verdict.choices is None)
+
+    @classmethod
+    def can_follow(cls, passes: Mapping[Decoding, Verification]) -> bool:
+        """Whether the next pass needs nothing from the host."""
         return all(
-            not (sequence.timed or sequence.failure or verified.block.drafts or verified.verdict.choices is None)
-            and sequence.allowed > 1
-            and sequence.will_rest()
+            cls._could_follow(sequence, verified) and sequence.allowed > 1 and sequence.will_rest()
             for sequence, verified in passes.items()
         )
+
+    def is_steady(self, sequence: Decoding, verified: Verification) -> bool:
+        """False at the ends of a run of overlapped passes: the first round builds two, and the last builds none."""
+        return bool(sequence in self.started and sequence.queued) or not self._could_follow(sequence, verified)
 
     @staticmethod
     def follow(passes: Mapping[Decoding, Verification]) -> None:
         """Starts the next pass, on the tokens that these choose, and only then waits for them."""
         blocks = {sequence: Block(verified.verdict.choices) for sequence, verified in passes.items()}
+        for sequence, block in blocks.items():
+            sequence.sampler.ahead = block.tokens
         for sequence, queued in verify(blocks).items():
             sequence.queued = queued
         for sequence, verified in passes.items():

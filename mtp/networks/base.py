@@ -71,6 +71,10 @@ class Network:
         """The tokens for some rows of `lm_head`, on the device."""
         return rows if self.ids is None else self._device_ids[rows]
 
+    def with_tokens(self, logits: Array) -> tuple[Array | None, Array]:
+        """The tokens that a row of its logits is for, or None for all, and that row. Both stay on the device."""
+        return None if self.ids is None else self._device_ids[:-1], logits
+
     def tapped(self, rows: Sequence[Hidden]) -> list[Array]:
         """The outputs of each of its `layers`, for all those rows of the target."""
         if any(layer not in each.taps for each in rows for layer in self.layers):
@@ -112,6 +116,10 @@ class ChainNetwork(Network, ABC):
             return self.tokens_of(self.ops.argmax(hidden.normed, self.lm_head))
         rows, logits = self._shortlist(hidden.normed)
         return self.tokens_of(self.ops.tokens([rows[logits.argmax()] if np.isfinite(logits).all() else -1]))
+
+    def device_scores(self, hidden: Hidden) -> tuple[Array | None, Array]:
+        self.ops.enter("drafting")
+        return self.with_tokens(self.ops.logits(hidden.normed, self.lm_head))
 
     def scores(self, hidden: Hidden) -> tuple[Ids | None, Floats]:
         """One row's logits: for the listed tokens, or for all."""

@@ -60,6 +60,10 @@ class Slots:
         """The logits of what follows the path: for the listed tokens, or for all."""
         return self._network.ids, self._host_logits[len(path) - 1]
 
+    def device_scores(self, path: Sequence[Array]) -> tuple[Array | None, Array]:
+        """The same, unread, with the logits in one row."""
+        return self._network.with_tokens(self._logits[len(path) - 1 : len(path)])
+
     def confidence(self, path: Sequence[Array]) -> float | None:
         """The head's own estimate that its draft after the path is accepted, if it makes one."""
         return None

@@ -88,6 +88,10 @@ class _SelectedSlots(Slots):
         tokens, scores = self._selection(path)
         return np.array(self._ops.read_tokens(tokens), np.int32), self._ops.read_floats(scores)
 
+    def device_scores(self, path: Sequence[Array]) -> tuple[Array, Array]:
+        tokens, scores = self._selection(path)
+        return tokens, scores[None]
+
 
 class DFlash2(DFlash):
     layer_class = _ConvolvedLayer

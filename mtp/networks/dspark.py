@@ -72,6 +72,9 @@ class _BiasedSlots(Slots):
     def scores(self, path: Sequence[Array]) -> tuple[Ids | None, Floats]:
         return self._network.ids, self._ops.read_floats(self._scores(path))
 
+    def device_scores(self, path: Sequence[Array]) -> tuple[Array | None, Array]:
+        return self._network.with_tokens(self._scores(path)[None])
+
     def confidence(self, path: Sequence[Array]) -> float | None:
         network, inputs = self._network, [self._drafting[len(path) - 1 : len(path)]]
         if network.judge is None:

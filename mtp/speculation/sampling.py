@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 
 from mtp_kernels import draws
 from mtp_kernels.errors import MtpError
-from mtp_kernels.ops import Ids
+from mtp_kernels.ops import Array, Ids
+from mtp_kernels.sampler import Filters, Penalties
 from mtp_kernels.weights import Floats
 
 from ..settings import SAMPLING, record_class, resolved
@@ -76,6 +78,14 @@ class Sampling(record_class(SAMPLING)):  # type: ignore[misc]
     def is_argmax(self) -> bool:
         return not self.temperature and not self.penalizes
 
+    @property
+    def filters(self) -> Filters:
+        return Filters(1 / max(self.temperature, 1e-30), self.top_k, self.top_p, self.min_p)
+
+    @property
+    def penalties(self) -> Penalties:
+        return Penalties(self.repetition_penalty, self.presence_penalty, self.frequency_penalty)
+
     def penalized(self, logits: Floats, seen: NDArray[np.bool_], answered: NDArray[np.int32]) -> Floats:
         """The logits with their penalties. `answered` counts each token in the answer."""
         logits, repeats = logits.copy(), np.flatnonzero(seen)
@@ -128,9 +138,15 @@ class Stream:
     def __init__(self, seed: int) -> None:
         self.position = 0  # in the sequence, of the round's first new token
         self._generator = np.random.default_rng(seed)
+        self._coming: deque[float] = deque()
 
     def uniform(self) -> float:
-        return self._generator.random()
+        return self._coming.popleft() if self._coming else self._generator.random()
+
+    def coming(self, count: int) -> list[float]:
+        """What `uniform` will give next, for a device that learns only later how many it needs."""
+        self._coming += self._generator.random(max(0, count - len(self._coming))).tolist()
+        return list(self._coming)[:count]
 
     def draw(self, distribution: Distribution, row: int) -> int:
         totals = np.cumsum(distribution.probabilities, dtype=np.float64)
@@ -146,9 +162,11 @@ class SharedNoise(Stream):
         super().__init__(seed)
         self._seed = seed
 
+    def keys(self, position: int) -> tuple[int, int]:
+        return struct.unpack("<2I", hashlib.blake2b(b"%d %d" % (self._seed, position), digest_size=8).digest())
+
     def _uniforms(self, ids: Ids, position: int) -> Floats:
-        keys = struct.unpack("<2I", hashlib.blake2b(b"%d %d" % (self._seed, position), digest_size=8).digest())
-        return draws.hashed_uniforms(ids.astype(np.int32, copy=False), *keys)
+        return draws.hashed_uniforms(ids.astype(np.int32, copy=False), *self.keys(position))
 
     def draw(self, distribution: Distribution, row: int) -> int:
         ids, probabilities = distribution.ids, distribution.probabilities
@@ -172,7 +190,8 @@ class Sampler:
         self.settings = settings
         self.random = random
         self.constraints: Constraints | None = None
-        self._vocabulary = vocabulary
+        self.ahead: Array | None = None  # the next token, if a pass is queued on it while it is still on the device
+        self.vocabulary = vocabulary
         self._seen = np.zeros(vocabulary if settings.penalizes else 0, bool)
         self._answered = np.zeros(len(self._seen), np.int32)
 
@@ -182,24 +201,31 @@ class Sampler:
 
     def advance(self, tokens: Sequence[int], answer: bool = True) -> None:
         self.random.position += len(tokens)
+        self.ahead = None
         if self.constraints and answer:
             self.constraints.advance(tokens)
         if self.settings.penalizes:
             self._seen[list(tokens)] = True
             np.add.at(self._answered, list(tokens), answer)
 
+    def repeats(self) -> tuple[NDArray[np.intp], NDArray[np.int32]]:
+        """The tokens that have been seen, and how often each is in the answer."""
+        seen = np.flatnonzero(self._seen)
+        return seen, self._answered[seen]
+
     def penalized(self, logits: Floats, after: Sequence[int], ids: Ids | None = None) -> Floats:
         """The logits with their penalties, as if the drafts in `after` had been emitted."""
         if not self.settings.penalizes:
             return logits
         seen, answered = self._seen.copy(), self._answered.copy()
-        seen[list(after)] = True
-        np.add.at(answered, list(after), 1)
+        drafts = [np.asarray(token).item() for token in after]  # one may be on the device
+        seen[drafts] = True
+        np.add.at(answered, drafts, 1)
         return self.settings.penalized(logits, *((seen, answered) if ids is None else (seen[ids], answered[ids])))
 
     def candidates(self, logits: Floats, after: Sequence[int], ids: Ids | None = None) -> tuple[Ids, Floats]:
         """The ids that may follow the drafts in `after`, and their logits with bias and penalties."""
-        listed = all_ids(self._vocabulary) if ids is None else ids
+        listed = all_ids(self.vocabulary) if ids is None else ids
         if not self.constraints:
             return listed, self.penalized(logits, after, ids)
         places = slice(None) if ids is None else ids
@@ -208,7 +234,7 @@ class Sampler:
             return listed, logits
         if (kept := mask[places] & np.isfinite(logits)).any():
             return listed[kept], logits[kept]
-        listed = all_ids(self._vocabulary)[mask]  # a drafter's shortlist has none of them, so it must guess
+        listed = all_ids(self.vocabulary)[mask]  # a drafter's shortlist has none of them, so it must guess
         return listed, self.constraints.added[listed]
 
     def distribution(self, logits: Floats, after: Sequence[int]) -> Distribution:

@@ -1,12 +1,14 @@
-"""Checks a back end on this device against the float32 NumPy reference, using the demo model."""
+"""Checks a back end on this device against the float32 NumPy reference, with the demo model and at real sizes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from mtp_kernels.backends import BACKENDS
 from mtp_kernels.backends.reference import ReferenceOps
+from mtp_kernels.ops import Ops
 from mtp_kernels.weights import Floats, Weight
 from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.read.opening import open_checkpoint
@@ -14,9 +16,12 @@ from mtp_runtime.write.affine import quantize_affine
 
 from ..engine.generation import Generation
 from ..model import DEMO, Model, instantiate
+from ..settings import SamplingOptions
+from .selfcheck_operations import operation_errors
 
 _PROMPT = "Continue the story: The carriage had scarcely left the village when it began to rain."
 _BLOCK = 6
+_SAMPLED: SamplingOptions = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "presence_penalty": 0.5}
 # Bounds on the relative error of a row of logits, a few times what rounding alone gives.
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "4-bit": 5e-2}
 
@@ -31,6 +36,9 @@ class Check:
     @property
     def passed(self) -> bool:
         return self.error <= self.limit
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"error": self.error if np.isfinite(self.error) else None, "passed": self.passed}
 
 
 def _errors(found: Floats, wanted: Floats) -> Floats:
@@ -57,7 +65,12 @@ def _logits_through_rollbacks(model: Model, ids: list[int], start: int) -> Float
     return np.concatenate(rows)
 
 
-def selfcheck(backend: str | None, threads: int | None) -> Iterator[tuple[Model, Check]]:
+def _sampled(model: Model, prompt: list[int], verifier: str) -> tuple[list[int], list[list[int]]]:
+    result = Generation(model, prompt, **_SAMPLED, verifier=verifier, seed=0, max_tokens=10, ignore_eos=True).run()
+    return result.token_ids, result.round_drafts
+
+
+def selfcheck(backend: str | None, threads: int | None, device: str | None = None) -> Iterator[tuple[Model, Check]]:
     demo = open_checkpoint(DEMO)
     tokens = _BLOCK * (_BLOCK + 1) // 2
     expected = Generation(Model(demo, ReferenceOps()), _PROMPT, max_tokens=tokens, ignore_eos=True).run()
@@ -65,11 +78,11 @@ def selfcheck(backend: str | None, threads: int | None) -> Iterator[tuple[Model,
 
     for precision, limit in _TOLERANCES.items():
         checkpoint = _packed(demo) if precision == "4-bit" else demo
-        model = instantiate(
-            checkpoint, backend=backend, dtype=None if precision == "4-bit" else precision, threads=threads
-        )
+        dtype = None if precision == "4-bit" else precision
+        model = instantiate(checkpoint, backend=backend, dtype=dtype, threads=threads, device=device)
         wanted, whole = Model(checkpoint, ReferenceOps()).logits(ids), model.logits(ids)
-        rolled_back = _logits_through_rollbacks(model, ids, start)
+        with model.ops.running():
+            rolled_back = _logits_through_rollbacks(model, ids, start)
         # Rounding can flip a near-tie between two experts, which moves a few rows far more than the rest.
         share = 1 if precision == "float32" else 0.75
         errors = {"logits": _errors(whole, wanted), "rollback": _errors(rolled_back, wanted[start:])}
@@ -84,3 +97,14 @@ def selfcheck(backend: str | None, threads: int | None) -> Iterator[tuple[Model,
             result = Generation(model, _PROMPT, max_tokens=tokens, ignore_eos=True).run()
             same = (result.token_ids, result.round_drafts) == (expected.token_ids, expected.round_drafts)
             yield model, Check("tokens and drafts", precision, float(not same), 0)
+            for verifier in ("coupled", "rejection", "block"):
+                ours, hosts = (_sampled(each, ids[:4], verifier) for each in (model, Model(demo, ReferenceOps())))
+                yield model, Check(f"sampling, {verifier}", precision, float(ours != hosts), 0)
+        for name, error, bound in operation_errors(model.ops, limit) if dtype else ():
+            yield model, Check(name, precision, error, bound)
+
+
+def run_checks(backend: str | None, threads: int | None, device: str | None) -> tuple[Ops, list[Check]]:
+    """The checks, and the back end that the last ran on."""
+    done = [(model.ops, check) for model, check in selfcheck(backend, threads, device)]
+    return done[-1][0], [check for _, check in done]

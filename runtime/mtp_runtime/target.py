@@ -75,8 +75,11 @@ class Target:
         """Each row's best token, still on the device; -1 where a logit is not finite."""
         return self._output(self.ops.argmax, hidden)
 
+    def device_logits(self, hidden: Hidden) -> Array:
+        return self._output(self.ops.logits, hidden)
+
     def logits(self, hidden: Hidden) -> Floats:
-        return self.ops.read_floats(self._output(self.ops.logits, hidden))
+        return self.ops.read_floats(self.device_logits(hidden))
 
     def router_logits(self, layer: int, mlp_input: Array) -> Floats | None:
         """Each expert's score for each row, or None for a dense layer."""

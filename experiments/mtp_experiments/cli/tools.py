@@ -11,7 +11,7 @@ from typer import Argument, Option
 from mtp import MtpError
 from mtp.cli.flags import Json, whole_numbers, with_flags
 from mtp.cli.running import new_app
-from mtp.settings import LOADING, MODEL
+from mtp.settings import LOADING, MODEL, SAMPLING
 from mtp.terminal import note, print_json, print_table, printable, progress_bar
 
 from .flags import SETTINGS, Config, override
@@ -19,7 +19,7 @@ from .flags import SETTINGS, Config, override
 app = new_app()
 _OF_DIVERGE = (
     *("block_size", "model", "head", "derive_sibling", "prompts", "categories", "sample", "max_tokens", "raw"),
-    *("prompt_field", "drafter", "backend", "dtype", "threads"),
+    *("prompt_field", "drafter", "backend", "device", "dtype", "threads"),
 )
 JSON_VERSION = 1
 Run = Annotated[Path, Argument(metavar="RUN", help="The folder that a sweep wrote.")]
@@ -165,7 +165,7 @@ def kernels(
 
 
 @app.command()
-@with_flags([MODEL, *(LOADING[name] for name in ("head", "backend", "threads"))])
+@with_flags([MODEL, *(LOADING[name] for name in ("head", "backend", "device", "threads")), *SAMPLING.values()])
 def peers(
     llama_cpp: Annotated[Path | None, Option(metavar="DIR", help="The folder of its programs. Default: PATH.")] = None,
     ik_llama_cpp: Annotated[Path | None, Option(metavar="DIR", help="The folder of ik_llama.cpp's programs.")] = None,
@@ -182,6 +182,23 @@ def peers(
     sizes = whole_numbers(block_size, "--block-size")
     plan = comparison.plan(llama_cpp, ik_llama_cpp, sizes, max_tokens, prefill_tokens, **flags)
     figures = report.figures(plan, comparison.run(plan, repeats, note))
+    if json:
+        return print_json(figures)
+    report.show(figures)
+
+
+@app.command()
+def counts(
+    model: Annotated[str | None, Option(help="An MLX folder with a head in it. Default: stand-ins.")] = None,
+    steps: Annotated[int, Option(min=1, max=1000, help="Tokens, or rounds, that each count is a mean of.")] = 8,
+    repeats: Annotated[int, Option(min=1, max=1000, help="Interleaved timings of the host.")] = 5,
+    kv_tokens: Annotated[int, Option(min=0, max=10**6, help="Tokens decoded with each KV type; 0 skips that.")] = 2000,
+    json: Json = False,
+) -> None:
+    """Count the mlx back end's blocking reads, graph nodes, host time and memory, beside mlx-lm's and mlx-vlm's."""
+    from ..benchmarks.counts import report
+
+    figures = report.measure(model, steps, repeats, kv_tokens, note)
     if json:
         return print_json(figures)
     report.show(figures)

@@ -13,6 +13,7 @@ FAKE = """#!{python}
 import json, os, sys
 assert "glibc.malloc.hugetlb=1" in os.environ["GLIBC_TUNABLES"]
 name, arguments = sys.argv[0].rpartition("/")[2], sys.argv[1:]
+open(sys.argv[0] + ".arguments", "w").write(" ".join(arguments))
 if name in ("llama-completion", "llama-cli"):
     print("system_info: n_threads = 2 | CPU : {features} |", file=sys.stderr)
 elif name == "llama-spec-bench":
@@ -54,6 +55,15 @@ def test_ratios_are_against_the_peers_best_draft_count(command, tiny_model, tmp_
     assert (other["prefill_tok_s"], other["acceptance_rate"]) == (41, 0.5)
     assert sys.platform != "linux" or 0 <= ours["huge_page_share"] <= 1
     assert set(report["skipped"]) == {"mlx-lm", "mlx-vlm"}
+
+
+def test_every_engine_gets_the_sampling_settings(command, tiny_model, tmp_path):
+    folder = fake_llama_cpp(tmp_path, "AVX2 = 1 | AVX512 = 1 | AVX512_VNNI = 1 | AVX_VNNI = 1 | DOTPROD = 1")
+    flags = ("--model", tiny_model("moe", 4, "gguf"), "--llama-cpp", folder, "--block-size", 2, "--repeats", 1)
+    outcome = command("mtp-bench", "peers", *flags, *SMALL, "--temperature", 0.7, "--repetition-penalty", 1.1)
+    assert "temperature 0.7, repetition_penalty 1.1" in outcome.out and "does not sample" in outcome.out
+    given = (folder / "llama-speculative-simple.arguments").read_text()
+    assert "--temp 0.7 --top-k 0 --top-p 1.0 --min-p 0.0 --repeat-penalty 1.1" in given
 
 
 def test_a_llama_cpp_without_vector_instructions_is_refused(command, tiny_model, tmp_path):

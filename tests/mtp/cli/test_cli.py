@@ -137,7 +137,7 @@ def test_a_miswired_head_draws_a_warning_and_the_probe_finds_the_fix(command, tm
 @pytest.mark.slow
 def test_selfcheck_passes(command, backend):
     report = command("mtp", "selfcheck", "--backend", backend, "--json").json
-    assert report["passed"] and report["backend"] == backend and len(report["checks"]) >= 9
+    assert report["passed"] and report["backend"] == backend and len(report["checks"]) >= 30
 
 
 def test_selfcheck_fails_on_a_broken_rollback(command, monkeypatch):
@@ -152,6 +152,7 @@ def test_selfcheck_fails_on_a_broken_rollback(command, monkeypatch):
             return type("State", (), {"inner": super().gated_delta_state(layer), "commit": lambda *_: None})()
 
     monkeypatch.setattr("mtp.model.make_ops", lambda backend, dtype, *_: KeepsEverything(dtype, 1, False))
+    monkeypatch.setattr("mtp.tools.selfcheck.operation_errors", lambda *_: ())
     outcome = command("mtp", "selfcheck", "--backend", "cpu")
     failed = [line for line in outcome.out.splitlines() if line.endswith("FAILED")]
     assert outcome.status == 1 and sum("rollback" in line for line in failed) == 4

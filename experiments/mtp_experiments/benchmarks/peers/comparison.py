@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from mtp import MtpError
 from mtp.engine.prompts import prompt_ids
 from mtp.engine.request import checked_block_size
 from mtp.model import resolve
 from mtp.prompt_files import read_prompts
-from mtp_kernels.backends import choose_backend, default_threads
+from mtp.settings import SAMPLING
+from mtp_kernels.backends import choose_backend, default_threads, make_ops, parse_device
 from mtp_kernels.bandwidth import native_ops, read_bandwidth
 from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.read.opening import locate, open_checkpoint
@@ -70,7 +72,14 @@ def plan(
     head: str | None,
     backend: str | None,
     threads: int | None,
+    device: str | None = None,
+    **sampling: Any,
 ) -> Plan:
+    device = device and parse_device(device)
+    backend = choose_backend(backend, device)
+    if device == "gpu":
+        make_ops(backend, "float32", device=device)  # it refuses a missing one before any work
+    sampling = {name: value for name, value in sampling.items() if value != SAMPLING[name].default}
     native_ops(threads)  # there is nothing to compare on the slow path
     head_path = head and str(locate(resolve(head), "head"))
     checkpoint = open_checkpoint(resolve(model), head_path)
@@ -82,10 +91,12 @@ def plan(
     task = Task(
         str(checkpoint.path),
         head_path,
-        choose_backend(backend),
+        backend,
         threads or default_threads(),
         max_tokens,
         prefill_tokens,
+        device=device,
+        sampling=sampling,
     )
     made = Plan(model, checkpoint, task, drafts, [PythonEngine(OURS, drafts=True)])
     _add(made, LlamaCpp, llama_cpp)

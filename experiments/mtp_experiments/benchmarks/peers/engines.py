@@ -3,8 +3,8 @@
 import json
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from .processes import run_program
@@ -26,6 +26,8 @@ class Task:
     drafts: Sequence[int] = ()  # the draft counts to time; 0 is plain decoding
     prompt: str = ""
     prompt_ids: Sequence[int] = ()
+    device: str | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the settings that are off their defaults
 
 
 class Engine(Protocol):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from mtp import MtpError
+from mtp.settings import SAMPLING, defaults
 from mtp_kernels.backends import BACKENDS
 
 from .engines import Measurement, Task
@@ -23,6 +24,7 @@ _FEATURES = {
     "neon": "DOTPROD",
 }
 _TUNING_TOKENS = 32
+_RENAMED = {"temperature": "--temp", "repetition_penalty": "--repeat-penalty"}  # its other flags are ours
 
 
 class Flags(NamedTuple):
@@ -62,7 +64,7 @@ class LlamaCpp:
         return cls(folder.absolute(), drafts)
 
     def _run(self, program: str, task: Task, *flags: object, watch: bool = False) -> Finished:
-        on_cpu = [] if BACKENDS[task.backend].uses_gpu else ["-ngl", 0]
+        on_cpu = [] if BACKENDS[task.backend].uses_gpu and task.device != "cpu" else ["-ngl", 0]
         return run_program([self.folder / program, "-m", task.model, "-t", task.threads, *on_cpu, *flags], watch=watch)
 
     def missing_features(self, task: Task, targets: Sequence[str]) -> list[str]:
@@ -102,7 +104,12 @@ class LlamaCpp:
 
     def _request(self, task: Task) -> list[object]:
         context = len(task.prompt_ids) + task.max_tokens + 64
-        return ["-p", task.prompt, "--no-escape", "-n", task.max_tokens, "-c", context, "--temp", 0, "--ignore-eos"]
+        flags = ["-p", task.prompt, "--no-escape", "-n", task.max_tokens, "-c", context, "--ignore-eos"]
+        if not task.sampling:
+            return [*flags, "--temp", 0]
+        for name, value in (defaults(SAMPLING) | dict(task.sampling)).items():  # its own defaults cut the distribution
+            flags += [_RENAMED.get(name, SAMPLING[name].flag), value]
+        return [*flags, "--seed", 0, "--repeat-last-n", context]
 
     def _speculate(self, task: Task, drafts: int) -> dict[str, Any]:
         flags = ["-lm", "none", "--repack" if self._decoding.repack else "--no-repack", *self._request(task)]

@@ -82,6 +82,7 @@ def figures(plan: Plan, rounds: Rounds) -> dict[str, Any]:
         "backend": plan.task.backend,
         "simd": ours.overall("simd")[0],
         "threads": plan.task.threads,
+        "sampling": dict(plan.task.sampling),
         "peer": fastest["mtp_ratio"],
         "fastest": fastest,
         **{key: engines[peer][key] if peer else None for name, peer in fastest.items() for key in (name, f"{name}_ci")},
@@ -97,7 +98,8 @@ def figures(plan: Plan, rounds: Rounds) -> dict[str, Any]:
 
 
 def show(report: dict[str, Any]) -> None:
-    print(printable("{model} on {backend} ({simd}), {threads} threads; {machine}\n".format(**report)))
+    print(printable("{model} on {backend} ({simd}), {threads} threads; {machine}".format(**report)))
+    print(", ".join(f"{name} {value}" for name, value in report["sampling"].items()) or "greedy", end="\n\n")
     forms = {
         "plain_tok_s": ".2f",
         "mtp_tok_s": ".2f",
@@ -147,6 +149,8 @@ def show(report: dict[str, Any]) -> None:
             print(
                 f"{name} ran with GLIBC_TUNABLES={HUGE_PAGES}; decoding: {flags['decode']}; prefill: {flags['prefill']}"
             )
+            if report["sampling"]:
+                print(f"{name}'s plain speed is llama-bench's, which does not sample")
     for name, reason in report["skipped"].items():
         print(printable(f"{name} was not measured: {reason}"))
     if report["synthetic"]:

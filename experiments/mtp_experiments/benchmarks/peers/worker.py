@@ -3,12 +3,10 @@
 import json
 import os
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from .engines import OURS, Measurement, Task
@@ -27,8 +25,8 @@ def _ours(task: Task, started: float) -> Measurement:
     from mtp.engine.generation import Generation
     from mtp_kernels.backends import BACKENDS
 
-    model = load(task.model, head=task.head, backend=task.backend, threads=task.threads)
-    generation = partial(Generation, model, ignore_eos=True)
+    model = load(task.model, head=task.head, backend=task.backend, threads=task.threads, device=task.device)
+    generation = partial(Generation, model, ignore_eos=True, seed=0, **task.sampling)
     generation(task.prompt_ids[-1:], max_tokens=1).run()
     result: Measurement = {"first_token_s": time.time() - started, "decode": {}, "simd": model.simd}
     if BACKENDS[model.backend].maps_weights:
@@ -59,100 +57,37 @@ def _speed(tokens: Iterable[Any]) -> float:
     return (len(times) - 1) / (times[-1] - times[0])
 
 
-def _mlx_peer(
-    task: Task, generate: Callable[[list[int], int, int], Iterator[Any]], counts: Callable[[], dict[str, int]]
-) -> Measurement:
-    """Times a peer whose `generate(prompt, tokens, drafts)` yields each token once the host has it."""
+def _mlx_peer(task: Task, name: str) -> Measurement:
     import mlx.core as mx
 
-    result: Measurement = {"decode": {}}
-    for drafts in task.drafts:
-        list(generate(list(task.prompt_ids[-2:]), drafts + 2, drafts))
-        speed = _speed(generate(list(task.prompt_ids), task.max_tokens + 1, drafts))
-        mx.synchronize()
-        result["decode"][drafts] = {"tok_s": speed, **(counts() if drafts else {})}
-    if task.prefill_tokens and mx.default_device() == mx.gpu:  # on MLX's CPU device it can take hours
-        began = time.perf_counter()
-        next(generate(_prefill_ids(task), 1, 0))
-        result["prefill_tok_s"] = task.prefill_tokens / (time.perf_counter() - began)
-    return result | {"huge_page_share": memory_of(os.getpid()).huge_share}
-
-
-def _mlx_lm(task: Task) -> Measurement:
-    import mlx.core as mx
-    from mlx_lm.generate import generate_step, wired_limit
-    from mlx_lm.utils import load_model
-
-    model, _ = load_model(Path(task.model))
-    with wired_limit(model):
-        return _mlx_peer(task, lambda ids, count, _: generate_step(mx.array(ids), model, max_tokens=count), dict)
-
-
-def _drafter_folder(model: Path, scratch: Path) -> Path:
-    """Where mlx-vlm can load the head. It finds `mtp.*` tensors itself, but needs `language_model.mtp.*` split out."""
-    import mlx.core as mx
-
-    from mtp_runtime.families import family_of
-    from mtp_runtime.read.opening import open_checkpoint
-
-    def head_part(named: dict[str, Any]) -> dict[str, Any]:
-        prefix = "language_model.mtp."
-        return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
-
-    head = head_part(
-        {name: array for file in model.glob("model*.safetensors") for name, array in mx.load(str(file)).items()}
-    )
-    if not head:
-        return model
-    config = json.loads((model / "config.json").read_text(encoding="utf-8-sig"))
-    kind = family_of(open_checkpoint(model).config).drafter_type
-    settings = {"model_type": kind, "text_config": config.get("text_config", config)}
-    if quantization := config.get("quantization"):
-        settings["quantization"] = {key: value for key, value in quantization.items() if "." not in key} | head_part(
-            quantization
-        )
-    mx.save_safetensors(str(scratch / "model.safetensors"), head, {"format": "mlx"})
-    (scratch / "config.json").write_text(json.dumps(settings))
-    return scratch
-
-
-def _mlx_vlm(task: Task) -> Measurement:
-    import mlx.core as mx
+    if task.device:  # before a peer is imported, which makes its stream
+        mx.set_default_device(getattr(mx, task.device))
     from mlx_lm.generate import wired_limit
-    from mlx_vlm.generate import generate_step
-    from mlx_vlm.speculative.drafters import load_drafter
-    from mlx_vlm.utils import load_model
 
-    model = load_model(Path(task.model))
-    drafter = kind = None
-    if any(task.drafts):
-        with tempfile.TemporaryDirectory() as scratch:
-            drafter, kind = load_drafter(task.head or str(_drafter_folder(Path(task.model), Path(scratch))))
+    from ..mlx_engines import MlxLm, MlxVlm
 
-    def generate(ids: list[int], count: int, drafts: int) -> Any:
-        # Without prefill_step_size=None it primes the head with the last prompt token only.
-        speculation = {
-            "draft_model": drafter,
-            "draft_kind": kind,
-            "draft_block_size": drafts + 1,
-            "prefill_step_size": None,
-        }
-        return generate_step(
-            mx.array([ids]), model, None, None, max_tokens=count, temperature=0, **(speculation if drafts else {})
-        )
-
-    def counts() -> dict[str, int]:
-        assert drafter is not None
-        return {"drafted": sum(drafter.draft_lens), "accepted": int(sum(drafter.accept_lens))}
-
-    with wired_limit(model):
-        return _mlx_peer(task, generate, counts)
+    peer = MlxLm(task.model) if name == "mlx-lm" else MlxVlm(task.model, task.head, any(task.drafts))
+    result: Measurement = {"decode": {}}
+    with wired_limit(peer.model):
+        for drafts in task.drafts:
+            list(peer.tokens(task.prompt_ids[-2:], drafts + 2, drafts, task.sampling))
+            speed = _speed(peer.tokens(task.prompt_ids, task.max_tokens + 1, drafts, task.sampling))
+            mx.synchronize()
+            result["decode"][drafts] = {"tok_s": speed}
+            if drafts:
+                drafted, accepted = zip(*peer.rounds(), strict=True)
+                result["decode"][drafts] |= {"drafted": sum(drafted), "accepted": sum(accepted)}
+        if task.prefill_tokens and mx.default_device() == mx.gpu:  # on MLX's CPU device it can take hours
+            began = time.perf_counter()
+            next(peer.tokens(_prefill_ids(task), 1, 0, {}))
+            result["prefill_tok_s"] = task.prefill_tokens / (time.perf_counter() - began)
+    return result | {"huge_page_share": memory_of(os.getpid()).huge_share}
 
 
 def main() -> None:
     request = json.load(sys.stdin)
     engine, started, task = request.pop("engine"), request.pop("started"), Task(**request)
-    result = _ours(task, started) if engine == OURS else {"mlx-lm": _mlx_lm, "mlx-vlm": _mlx_vlm}[engine](task)
+    result = _ours(task, started) if engine == OURS else _mlx_peer(task, engine)
     print("\n" + json.dumps(result | {"version": version(engine)}))
 
 

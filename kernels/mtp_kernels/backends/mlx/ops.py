@@ -16,6 +16,7 @@ from ...weights import Floats, Stack
 from . import mixers
 from .devices import open_device
 from .memory import ALLOCATOR
+from .sampling import MlxSampler
 from .weights import Release, device_matrix
 
 _SORT_FROM = 64  # (row, expert) pairs; from here on, gathering in expert order repays the sort
@@ -31,6 +32,7 @@ def _refuse_fork() -> None:
 class MlxOps(Ops):
     name = "mlx"
     lazy = True
+    sampler: MlxSampler = MlxSampler()
 
     def __init__(self, dtype: str, device: str | None = None) -> None:
         _refuse_fork()
@@ -38,11 +40,15 @@ class MlxOps(Ops):
         self._device = open_device(device)
         self._release: Release | None = None
         on_gpu = self._device == mx.gpu
+        self.device = "gpu" if on_gpu else "cpu"
         self.simd = ("metal" if mx.metal.is_available() else "mlx-gpu") if on_gpu else "mlx-cpu"
 
     @property
     def working_set(self) -> int | None:
-        return mx.device_info(self._device).get("max_recommended_working_set_size") or None
+        return self.device_info().get("max_recommended_working_set_size") or None
+
+    def device_info(self) -> dict[str, Any]:
+        return dict(mx.device_info(self._device))
 
     def take_peak_bytes(self) -> int:
         return ALLOCATOR.take_peak_bytes()
@@ -140,8 +146,7 @@ class MlxOps(Ops):
     logits = linear
 
     def argmax(self, x: Array, weight: Handle) -> Array:
-        logits = self.logits(x, weight)
-        return mx.where(mx.isfinite(logits).all(-1), logits.argmax(-1).astype(mx.int32), -1)
+        return self.sampler.best(self.logits(x, weight))
 
     def mlp(self, x: Array, weights: Mlp) -> Array:
         return weights.down.times(mixers.silu_gate(weights.gate.times(x), weights.up.times(x)))

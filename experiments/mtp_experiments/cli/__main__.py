@@ -1,0 +1,5 @@
+"""`mtp-bench`, for a caller that knows only the interpreter."""
+
+from . import main
+
+main()
