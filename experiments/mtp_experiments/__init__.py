@@ -8,9 +8,21 @@ if TYPE_CHECKING:
     from .analysis.prediction import cost_model
     from .analysis.replay import replay
     from .analysis.summary import summarize
-    from .api import diverge, run_sweep
+    from .api import diverge, read_tokens, run_sweep
     from .reports.markup import colored_text
-    from .reports.plots import plot_acceptance, plot_categories, plot_phases, plot_siblings, plot_speedup
+    from .reports.plots import (
+        plot_acceptance,
+        plot_calibration,
+        plot_categories,
+        plot_entropy,
+        plot_load,
+        plot_phases,
+        plot_progress,
+        plot_quality,
+        plot_rejected,
+        plot_siblings,
+        plot_speedup,
+    )
     from .storage.results import read_trials
 
 __all__ = [
@@ -19,10 +31,17 @@ __all__ = [
     "cost_model",
     "diverge",
     "plot_acceptance",
+    "plot_calibration",
     "plot_categories",
+    "plot_entropy",
+    "plot_load",
     "plot_phases",
+    "plot_progress",
+    "plot_quality",
+    "plot_rejected",
     "plot_siblings",
     "plot_speedup",
+    "read_tokens",
     "read_trials",
     "replay",
     "run_sweep",
@@ -34,6 +53,7 @@ _HOMES = {
     "compare": "analysis.comparison",
     "cost_model": "analysis.prediction",
     "diverge": "api",
+    "read_tokens": "api",
     "read_trials": "storage.results",
     "replay": "analysis.replay",
     "run_sweep": "api",

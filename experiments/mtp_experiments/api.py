@@ -1,41 +1,80 @@
-"""`run_sweep` and `diverge`."""
+"""`run_sweep`, `read_tokens` and `diverge`."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from mtp import MtpError, MtpWarning
 from mtp_runtime.files import replacing
 
+from .analysis.summary import checked
+from .analysis.tokens import token_rows
 from .planning.config_file import load_config, take_plugins
 from .planning.given_records import take_records
 from .planning.plan import Plan
+from .reports.findings import Findings
+from .reports.tracking import Tracker
 from .running.divergence import Study
+from .running.servers.host import Launcher
 from .running.sweep import Sweep
-from .storage.results import PLOT, SPEEDUP_PLOT
+from .storage.results import PLOT, SPEEDUP_PLOT, read_trials
 
 
 def save_plots(folder: Path, trials: pd.DataFrame) -> None:
-    from .reports.plots import plot_acceptance, plot_speedup, save_png  # late, or it would count in the trials' memory
+    from .reports.plots import plot_acceptance, plot_speedup  # late, or it would count in the trials' memory
+    from .reports.plots.sheet import saved
 
     for name, plot in ((PLOT, plot_acceptance), (SPEEDUP_PLOT, plot_speedup)):
         with replacing(folder / name) as path:
-            path.write_bytes(save_png(plot(trials)))
+            path.write_bytes(saved(plot(trials)))
 
 
-def run_sweep(config: str | os.PathLike[str] | None = None, **settings: Any) -> pd.DataFrame:
+def run_sweep(
+    config: str | os.PathLike[str] | None = None,
+    *,
+    start_server: Launcher | None = None,
+    one_server_at_a_time: bool = False,
+    mlflow: str | None = None,
+    **settings: Any,
+) -> pd.DataFrame:
     """Runs or resumes a sweep, saves it as `mtp-bench` does, and returns its trials.
 
     Args:
         config: A YAML file.
+        start_server: From a server's name and a block size, to a context manager in which that server is ready.
+            It gives the server's URL, or None for the config's.
+        one_server_at_a_time: For servers that do not fit in memory together. Their arms are then not interleaved.
+        mlflow: The URI of an MLflow store to log the run to.
         settings: Any of that file's keys, such as `block_size=[2, 3]`. They override it. `drafter`, `verifier` and
-            `policy` also take your own classes and functions, and `prompts` a data frame or a list of records.
+            `policy` also take your own classes and functions, `score` a function of the reply and the record,
+            and `prompts` a data frame or a list of records.
     """
     plugins, records = take_plugins(settings), take_records(settings)
     plan = Plan(load_config(None if config is None else Path(config), settings, plugins), plugins, records=records)
-    return Sweep(plan).run(save_plots)
+    sweep = Sweep(plan, start_server=start_server, one_server_at_a_time=one_server_at_a_time)
+    tracker = Tracker(mlflow) if mlflow else None
+    trials = sweep.run(save_plots)
+    if tracker and sweep.out:
+        tracker.log(sweep.out, Findings(trials))
+    return trials
+
+
+def read_tokens(run: str | os.PathLike[str] | pd.DataFrame) -> pd.DataFrame:
+    """A row for each draft that was verified, from a run's folder or from some of its trials.
+
+    `confidence`, `probability` and `entropy` are null unless the sweep was run with `tokens`.
+    """
+    trials = checked(run if isinstance(run, pd.DataFrame) else read_trials(run))
+    if len(trials) and trials.server.notna().all():
+        raise MtpError("a server does not tell its drafts; sweep the model here, with --tokens")
+    if (rows := token_rows(trials)).entropy.isna().any():
+        notice = "some drafts have no confidence, probability or entropy; run the sweep with --tokens to note them"
+        warnings.warn(notice, MtpWarning, stacklevel=2)
+    return rows
 
 
 class Divergence(NamedTuple):

@@ -18,6 +18,7 @@ class _PromptAxes(TypedDict):
 
 class _BatchAxes(TypedDict):
     batch_size: Annotated[int, Setting(1, "Prompts that are decoded together.", 1, 256)]
+    concurrency: Annotated[int, Setting(1, "Requests that a server is sent at once.", 1, 256)]
 
 
 class _Study(TypedDict):
@@ -33,13 +34,22 @@ class _Study(TypedDict):
     seed: Annotated[int, Setting(0, "For the order of arms, the sample and sampling.")]
     control: Annotated[bool, Setting(False, "Run plain decoding twice, to show what speed-up noise alone gives.")]
     quality: Annotated[
-        bool, Setting(False, "Score each plain arm against the first, on the same tokens: KL and top-1 agreement.")
+        bool, Setting(False, "Measure KL: of each plain arm from the first, and of each drafting arm from its target.")
+    ]
+    score: Annotated[
+        str | None,
+        Setting(None, "Score answers against the prompts' references: exact, number, edit, tool_call or auto."),
+    ]
+    tokens: Annotated[
+        bool, Setting(False, "Note each draft's confidence, and the target's probability and entropy, untimed.")
     ]
     fresh_process: Annotated[bool, Setting(False, "Give each arm a process of its own.")]
     record: Annotated[
         int | None,
         Setting(None, "Record this many drafts at every position, for `mtp-bench replay`.", 1, MAX_BLOCK_SIZE - 1),
     ]
+    timeout: Annotated[float, Setting(300.0, "Seconds that a server may go without sending a token.", 0.01, 86_400)]
+    name: Annotated[str | None, Setting(None, "What reports and `mtp-bench runs` call this run.", metavar="TEXT")]
     scheduler: Annotated[str | None, Setting(None, "The address of a Dask scheduler to run on.", metavar="ADDRESS")]
     out: Annotated[str | None, Setting(None, "A folder for the results. Default: results/DATE-TIME.", metavar="DIR")]
 
@@ -47,6 +57,8 @@ class _Study(TypedDict):
 class _Provenance(TypedDict):
     cast: Annotated[bool, Setting(False, "It runs an FP16 cast of `model`, made for this sweep.")]
     original: Annotated[str, Setting(MODEL.default, "The same for two siblings: the BF16 one.")]
+    server: Annotated[str | None, Setting(None, "The name of the server that runs it, if one does.")]
+    label: Annotated[str | None, Setting(None, "Its name in the config's `arms`, if it drafts.")]
 
 
 AXES: Table = LOADING | table_of(_PromptAxes) | PROMPTING | table_of(_BatchAxes) | SAMPLING | SPECULATION
@@ -55,5 +67,8 @@ AXES["max_tokens"] = replace(AXES["max_tokens"], default=96, help="New tokens pe
 AXES["policy"] = replace(AXES["policy"], default="fixed", nullable=False)
 STUDY = table_of(_Study)
 CATEGORIES = Setting(None, "Keep only the prompts of these categories.", metavar="NAMES", name="categories")
+TAGS = Setting(None, "Words to find the run by.", metavar="NAMES", name="tags")
+# What a request asks for, whatever engine answers it.
+WORKLOAD = ("prompts", "max_tokens", "raw", "thinking", "ignore_eos", *SAMPLING, "concurrency")
 # What says which arm a trial is of.
 ARM_SETTINGS: Table = {"model": MODEL} | table_of(_Provenance) | AXES | {"control": STUDY["control"]}

@@ -5,7 +5,7 @@ from typing import Any
 # They cannot change the answer.
 HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "cache_salt"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_salt"),
     *("request_id", "priority", "id_slot", "keep_alive", "guided_decoding_backend", "timings_per_token"),
     # These only tune a sampler that is refused unless it is off.
     *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "dry_base", "dry_allowed_length"),

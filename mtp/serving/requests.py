@@ -53,6 +53,8 @@ class ChoiceRequest:
     rules: Rules | None
     echo: str | None = None  # the prompt's text, if the response begins with it
     only_prompt: bool = False  # it wants no new token
+    caches: bool = True  # it may start from a snapshot, and leave some
+    reports_rounds: bool = False
 
 
 def _messages(given: Sequence[Message]) -> list[dict[str, Any]]:
@@ -123,6 +125,8 @@ class RequestReader:
         options: dict[str, Any] = {**self._defaults, "ignore_eos": body.ignore_eos}
         options |= body.model_dump(include=set(SAMPLING), exclude_none=True)
         options |= {"top_k": 0} if body.top_k == -1 else {}  # vLLM's way to turn it off
+        if body.block_size is not None:
+            options |= {"block_size": body.block_size} | ({"tree_nodes": None} if body.block_size == 1 else {})
         options |= {} if body.seed in (None, -1) else {"seed": (body.seed or 0) % 2**63}
         wanted = max(options["max_tokens"], body.min_tokens) if max_tokens is None else max_tokens
         options["max_tokens"] = max(1, min(wanted, self.context - len(ids)))
@@ -236,6 +240,9 @@ class RequestReader:
             raise self._too_long(body) from None
         except MtpError as error:
             raise ApiError(400, str(error)) from None
+        if body.return_rounds and len(firsts) * body.per_prompt > 1:
+            raise ApiError(400, "return_rounds is for one choice of one prompt; ask for one", "return_rounds")
+        firsts = [replace(first, caches=body.cache_prompt, reports_rounds=body.return_rounds) for first in firsts]
         return [_reseeded(first, n) for first in firsts for n in range(body.per_prompt)]
 
 

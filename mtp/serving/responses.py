@@ -43,6 +43,7 @@ class Writer:
         self._logprobs = body.logprobs is not None and body.logprobs is not False
         self._as_function = isinstance(body, ChatBody) and bool(body.functions)  # the older form of a call
         self._decoders = defaultdict[int, codecs.IncrementalDecoder](lambda: _UTF8("replace"))
+        self._rounds: Json = {}  # for the end of the response
         self._usages: dict[int, Usage] = {}
         self._written: Counter[int] = Counter()  # by choice: characters, or in a chat, calls
 
@@ -99,12 +100,15 @@ class Writer:
     def note(self, update: Update) -> None:
         if update.usage:
             self._usages[update.choice] = update.usage
+        if update.rounds:
+            self._rounds = {"mtp": update.rounds}
 
     def opening(self) -> list[Json]:
         return []
 
     def chunk(self, update: Update) -> Json:
-        return self._head | {"object": self._chunk_kind, "choices": [self._choice(update, streamed=True)]}
+        choices = [self._choice(update, streamed=True)]
+        return self._head | {"object": self._chunk_kind, "choices": choices} | (self._rounds if update.rounds else {})
 
     def usage_chunk(self) -> Json:
         return self._head | {"object": self._chunk_kind, "choices": [], "usage": self._usage()}
@@ -123,7 +127,7 @@ class Writer:
         for index, own in enumerate(self._kept(updates)):
             parts, logprobs = [p for u in own for p in u.parts], [each for u in own for each in u.logprobs]
             choices.append(self._choice(Update(index, parts, logprobs, own[-1].finish_reason, None), streamed=False))
-        return self._head | {"object": self._whole_kind, "choices": choices, "usage": self._usage()}
+        return self._head | {"object": self._whole_kind, "choices": choices, "usage": self._usage()} | self._rounds
 
 
 class ChatWriter(Writer):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mtp_kernels.errors import MtpError
 from mtp_runtime.target import Target
@@ -24,6 +24,7 @@ from .errors import ApiError, logged
 from .requests import ChoiceRequest
 
 _ECHOED_AT_ONCE = 256  # tokens in a chunk of a stream
+_OF_RESULT = ("token_ids", "block_size", "tree_nodes", "round_accepted", "prefill_s", "decode_s", "lossy", "synthetic")
 
 
 class Usage(NamedTuple):
@@ -44,6 +45,7 @@ class Update(NamedTuple):
     finish_reason: str | None
     usage: Usage | None  # with the finish
     is_echo: bool = False  # it is of the prompt
+    rounds: dict[str, Any] | None = None  # with the finish, if they were asked for
 
 
 @dataclass(eq=False)
@@ -68,6 +70,17 @@ class Running(NamedTuple):
         accepted, drafted = (sum(n) for n in (generation.acceptance.accepted_at, generation.acceptance.drafted_at))
         counts = (self.reply.tokens, self.reply.reasoning_tokens, accepted, drafted - accepted)
         return Usage(len(self.job.request.ids), generation.cached, *counts)
+
+    @property
+    def rounds(self) -> dict[str, Any] | None:
+        if not self.job.request.reports_rounds:
+            return None
+        result, rounds = self.reply.generation.result(), self.reply.generation.rounds
+        return {key: getattr(result, key) for key in _OF_RESULT} | {
+            "round_drafted": [len(finished.drafts) for finished in rounds],
+            "round_judged": [finished.judged for finished in rounds],
+            "round_s": [finished.seconds for finished in rounds],
+        }
 
 
 Observer = Callable[[Running, str], None]  # told of each job that leaves its slot, and why
@@ -169,7 +182,7 @@ class Scheduler:
         if request.logprobs is not None:
             generation.record_logprobs(request.logprobs, of_prompt=request.echo is not None)
         reply = Reply(generation, tokenizer_of(model.checkpoint), request.dialect)
-        return Running(job, reply, generation.prefill(self.prefixes, request.borders))
+        return Running(job, reply, generation.prefill(self.prefixes if request.caches else None, request.borders))
 
     def _admit(self, model: Model) -> None:
         """Fills the free slots. A job begins outside the lock, which the event loop takes too."""
@@ -206,8 +219,9 @@ class Scheduler:
         logprobs = [e for e in scored if job.request.echo is not None or e.token not in generation.request.stops]
         update = Update(job.choice, [part for _, parts in new for part in parts], logprobs, reply.finish_reason, None)
         if reply.finish_reason:
-            generation.keep(self.prefixes)
-            self._leave(running, reply.finish_reason, update._replace(usage=running.usage))
+            if job.request.caches:
+                generation.keep(self.prefixes)
+            self._leave(running, reply.finish_reason, update._replace(usage=running.usage, rounds=running.rounds))
         elif update.parts or update.logprobs:
             job.send(update)
 

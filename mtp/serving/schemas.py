@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 
 from ..chat.arguments import strict_json
-from ..settings import SAMPLING
+from ..settings import MAX_BLOCK_SIZE, SAMPLING
 from .errors import ApiError, unsupported
 from .foreign import HARMLESS, NEUTRAL
 
@@ -168,6 +168,9 @@ class Common(_Sampled):  # type: ignore[misc]
     stop: Annotated[list[_Stop], _at_most(16), BeforeValidator(_listed), Field(default_factory=list)]
     seed: _Int | None = None
     ignore_eos: bool = False
+    block_size: Annotated[_Int, Field(ge=1, le=MAX_BLOCK_SIZE)] | Literal["auto"] | None = None
+    cache_prompt: bool = True
+    return_rounds: bool = False
     logit_bias: Annotated[_Biases, BeforeValidator(_biases), Field(default_factory=dict)]
     response_format: _Format = _Format(type="text", schema=None)
 

@@ -58,6 +58,11 @@ class Round:
         """The indices of the accepted drafts."""
         return path_to(self.tokens[:-1], self.drafts, self.parents or chain(len(self.drafts)))
 
+    @property
+    def judged(self) -> int:
+        """The depths at which a draft had only accepted ancestors."""
+        return self.accepted + ((-1, *self.path)[-1] in (self.parents or chain(len(self.drafts))))
+
 
 class _Guess(NamedTuple):
     token: int  # `Context.choose` may leave it on the device; pass that on as it is

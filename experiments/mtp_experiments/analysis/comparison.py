@@ -8,10 +8,11 @@ import pandas as pd
 from mtp import MtpError
 
 from ..axes import ARM_SETTINGS
+from .rounds import acceptance_figures
 from .statistics import paired_ratio
-from .summary import checked, counted, plain, rounds_of
+from .summary import checked, counted, plain
 
-_SETTINGS = [name for name in ARM_SETTINGS if name not in ("cast", "original", "prompts")]
+_SETTINGS = [name for name in ARM_SETTINGS if name not in ("cast", "original", "prompts", "label")]
 _CONTEXT = ("machine", "host", "simd", "mtp_bench_version", "versions", "checkpoint_digest", "seed")
 _PLACE = ["opening", "occurrence", "turn", "repeat"]
 
@@ -32,9 +33,7 @@ def _placed(trials: pd.DataFrame) -> pd.DataFrame:
         opening=openings.prompt, occurrence=openings.groupby(["prompts", "prompt"], dropna=False).cumcount()
     )
     trials = counted(trials).merge(openings, on=["prompts", "prompt_index"])
-    bases = trials[trials.arm == trials.baseline][["baseline", *_PLACE, "decode_tok_s"]]
-    trials = trials.merge(bases, how="left", on=["baseline", *_PLACE], suffixes=("", "_plain"))
-    return trials.assign(speedup=trials.decode_tok_s / trials.decode_tok_s_plain)
+    return trials.assign(speedup=trials.decode_tok_s / trials.baseline_tok_s)
 
 
 def _arms(trials: pd.DataFrame) -> list[tuple[dict[str, Any], pd.DataFrame]]:
@@ -50,13 +49,13 @@ def _row(first: pd.DataFrame, second: pd.DataFrame) -> dict[str, Any] | None:
         arrays = (pairs[key].to_numpy() for key in (f"{column}_second", column, "prompt_index", "repeat"))
         row[name], row[f"{name}_ci"], row["ci_over"] = paired_ratio(*arrays)
     for which, suffix in (("first", ""), ("second", "_second")):
-        own = {key: pairs[key + suffix] for key in ("round_drafted", "round_accepted", "prompt_index", "dropped")}
-        row[f"{which}_acceptance_length"] = (
-            rounds_of(own).acceptance(int(pairs[f"block_size{suffix}"].max()) - 1).length
-        )
+        own = {key: pairs[key + suffix * (key not in _PLACE)] for key in first}
+        row[f"{which}_acceptance_length"] = acceptance_figures(own, own["block_size"].max() - 1)["acceptance_length"]
     same = [np.array_equal(*pair) for pair in zip(pairs.token_ids, pairs.token_ids_second, strict=True)]
+    same = list(pairs.text == pairs.text_second) if (pairs.server.notna() | pairs.server_second.notna()).any() else same
     return row | {
         "identical": float(np.mean(same)),
+        "lossy": bool((pairs.lossy | pairs.lossy_second).any()),
         "synthetic": bool((pairs.synthetic | pairs.synthetic_second).any()),
     }
 

@@ -8,18 +8,23 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 Interval = list[float] | None
+FEWEST = 3  # prompts or repeats, for an interval. With two, t is 12.7.
+WIDEST = 10  # the ratio of a ratio's bounds, beyond which they say nothing
+
+
+def interval_around(centre: float, error: float, count: int) -> Interval:
+    """The 95% t interval of a ratio, from its logarithm's standard error. It is withheld if it would say nothing."""
+    reach = stdtrit(count - 1, 0.975) * error if count >= FEWEST else np.inf
+    return [float(centre * np.exp(-reach)), float(centre * np.exp(reach))] if 2 * reach <= np.log(WIDEST) else None
 
 
 def ratio_interval(log_ratios: Sequence[float] | NDArray[Any]) -> tuple[float | None, Interval]:
-    """The geometric mean, and its 95% t interval if there are two independent values or more."""
+    """The geometric mean, and its 95% t interval if there are enough independent values."""
     count = len(log_ratios)
     if not count:
         return None, None
-    centre = float(np.mean(log_ratios))
-    if count == 1:
-        return float(np.exp(centre)), None
-    reach = stdtrit(count - 1, 0.975) * np.std(log_ratios, ddof=1) / np.sqrt(count)
-    return float(np.exp(centre)), np.exp([centre - reach, centre + reach]).tolist()
+    centre = float(np.exp(np.mean(log_ratios)))
+    return centre, interval_around(centre, np.std(log_ratios, ddof=count > 1) / np.sqrt(count), count)
 
 
 def paired_ratio(
@@ -33,16 +38,41 @@ def paired_ratio(
     return *ratio_interval(np.bincount(groups, logs[present]) / np.bincount(groups)), over
 
 
+def pooled_error(tops: NDArray[Any], bottoms: NDArray[Any]) -> float:
+    """The cluster-robust standard error of one total over another, from each prompt's part in them."""
+    count, share = np.count_nonzero(bottoms), tops.sum() / bottoms.sum()
+    return float(np.sqrt(count / max(count - 1, 1) * np.square(tops - share * bottoms).sum()) / bottoms.sum())
+
+
+def pooled(
+    tops: NDArray[Any], bottoms: NDArray[Any], least: float = -np.inf, most: float = np.inf
+) -> tuple[float | None, Interval]:
+    """One total over another, with a 95% t interval over prompts, cut to the values that it can have."""
+    if not bottoms.sum():
+        return None, None
+    count, share = np.count_nonzero(bottoms), float(tops.sum() / bottoms.sum())
+    if count < FEWEST:
+        return share, None
+    reach = float(stdtrit(count - 1, 0.975) * pooled_error(tops, bottoms))
+    return share, [float(max(least, share - reach)), float(min(most, share + reach))]
+
+
+def by_prompt(prompts: NDArray[Any], *values: NDArray[Any]) -> list[NDArray[Any]]:
+    """Each prompt's total of each of the values."""
+    groups = np.unique(prompts, return_inverse=True)[1]
+    return [np.bincount(groups, np.asarray(each, float)) for each in values]
+
+
+def mean_over_prompts(
+    values: NDArray[Any], prompts: NDArray[Any], least: float = -np.inf, most: float = np.inf
+) -> tuple[float | None, Interval]:
+    """The mean of those that are numbers, and its interval."""
+    present = np.isfinite(values := np.asarray(values, float))
+    totals, counts = by_prompt(prompts[present], values[present], np.ones(present.sum()))
+    return pooled(totals, counts, least, most)
+
+
 def share_band(hits: NDArray[Any], tries: NDArray[Any]) -> tuple[list[float | None], list[Interval]]:
-    """Pooled shares from counts of [prompts, positions], with 95% cluster-robust t intervals."""
-    shares: list[float | None] = []
-    bands: list[Interval] = []
-    for hit, tried in zip(hits.T, tries.T, strict=True):
-        count, total = np.count_nonzero(tried), tried.sum()
-        shares.append(share := float(hit.sum() / total) if total else None)
-        if share is None or count < 2:
-            bands.append(None)
-            continue
-        reach = stdtrit(count - 1, 0.975) * np.sqrt(count / (count - 1) * np.square(hit - share * tried).sum()) / total
-        bands.append([max(0.0, float(share - reach)), min(1.0, float(share + reach))])
-    return shares, bands
+    """Pooled shares from counts of [prompts, positions], with their intervals."""
+    found = [pooled(hit, tried, 0, 1) for hit, tried in zip(hits.T, tries.T, strict=True)]
+    return [share for share, _ in found], [band for _, band in found]

@@ -9,11 +9,11 @@ from typer import Argument
 from mtp.cli.flags import parameter
 from mtp.settings import MODEL, Setting
 
-from ..axes import AXES, CATEGORIES, STUDY
+from ..axes import AXES, CATEGORIES, STUDY, TAGS
 
 Config = Annotated[Path | None, Argument(metavar="[CONFIG.yaml]", help="Settings; flags override them.")]
 _FIRST = {"block_size": AXES["block_size"], "model": MODEL, "head": AXES["head"], "prompts": AXES["prompts"]}
-SETTINGS = _FIRST | {"categories": CATEGORIES} | STUDY | AXES  # in the order of `--help`
+SETTINGS = _FIRST | {"categories": CATEGORIES} | STUDY | {"tags": TAGS} | AXES  # in the order of `--help`
 
 
 def override(setting: Setting) -> inspect.Parameter:

@@ -22,7 +22,12 @@ TOOLS = [command.callback.__name__ for command in tools.app.registered_commands 
 @with_flags(SETTINGS.values(), override)
 def sweep(
     config: Config = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="List the arms, and load nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="List and check the arms, and load no weights.")] = False,
+    server: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=URL", help="An OpenAI-compatible server; NAME@3=URL if it was started at block size 3."),
+    ] = None,
+    mlflow: Annotated[str | None, Option(metavar="URI", help="Log the run to this MLflow store.")] = None,
     profile: Profile = False,
     json: Json = False,
     version: Version = False,
@@ -34,7 +39,7 @@ def sweep(
     """
     from ..planning.config_file import load_config
 
-    settings = load_config(config, flags)
+    settings = load_config(config, flags | {"servers": server})
     if dry_run:
         from ..reports.listing import show_arms
 
@@ -51,8 +56,11 @@ def sweep(
 
     from ..api import save_plots
     from ..reports import listing
+    from ..reports.findings import Findings
+    from ..reports.tracking import Tracker
     from ..running.sweep import Sweep
 
+    tracker = Tracker(mlflow) if mlflow else None
     # A researcher's drafter may print.
     with progress_bar("trials") as progress, contextlib.redirect_stdout(sys.stderr):
         planned = Sweep(plan, note, progress)
@@ -64,6 +72,8 @@ def sweep(
             raise
     assert planned.out
     listing.show_run(trials, planned.out, profile, json)
+    if tracker:
+        tracker.log(planned.out, Findings(trials))
     if failed := int((trials.status == "failed").sum()):
         if trials.traceback.notna().any():
             note("each failure's whole traceback is in the `traceback` column of trials.parquet")

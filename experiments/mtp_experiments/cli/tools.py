@@ -19,26 +19,69 @@ from .flags import SETTINGS, Config, override
 app = new_app()
 _OF_DIVERGE = (
     *("block_size", "model", "head", "derive_sibling", "prompts", "categories", "sample", "max_tokens", "raw"),
-    *("prompt_field", "drafter", "backend", "device", "dtype", "threads"),
+    *("prompt_field", "drafter", "tree_nodes", "backend", "device", "dtype", "threads"),
 )
 JSON_VERSION = 1
 Run = Annotated[Path, Argument(metavar="RUN", help="The folder that a sweep wrote.")]
 
 
+def _show_files(written: list[Path], json: bool) -> None:
+    if json:
+        return print_json({"format_version": JSON_VERSION, "files": list(map(str, written))})
+    beside = dict.fromkeys(path.relative_to(written[0].parent).parts[0] for path in written[1:])
+    print(printable(f"wrote {written[0]}, and beside it {', '.join(beside)}"))
+
+
 @app.command()
 def report(
-    run: Run,
+    run: Annotated[list[Path], Argument(metavar="RUN...", help="The folder that a sweep wrote, or several.")],
     out: Annotated[Path | None, Option(help="A folder for the files. Default: the run's.")] = None,
     json: Json = False,
 ) -> None:
-    """Write a run as one self-contained HTML page, Markdown and CSV tables."""
+    """Write one run or several as a self-contained HTML page, Markdown and CSV tables."""
+    if len(run) > 1 and not out:
+        raise MtpError("a report on several runs belongs to none of them; give it a folder with --out")
+
+    from ..reports.findings import Findings
     from ..reports.page import UNUSED_COLUMNS, write_report
+    from ..reports.runs import joined
+    from ..storage.results import load_trials, saved_config
+
+    trials, compared = joined(run, UNUSED_COLUMNS) if len(run) > 1 else (load_trials(run[0], UNUSED_COLUMNS), [])
+    name = saved_config(run[0]).get("name") if len(run) == 1 else f"{len(run)} runs"
+    folder = out or (run[0] if run[0].is_dir() else run[0].parent)
+    _show_files(write_report(Findings(trials), folder, name if isinstance(name, str) else None, compared), json)
+
+
+@app.command()
+def export(
+    run: Run,
+    out: Annotated[Path | None, Option(help="A folder for the files. Default: export, in the run's.")] = None,
+    json: Json = False,
+) -> None:
+    """Write a run's tables, plots and method for a paper, and a section for a model card."""
+    from ..reports.export import write_export
+    from ..reports.findings import Findings
+    from ..reports.page import UNUSED_COLUMNS
     from ..storage.results import load_trials
 
-    written = write_report(load_trials(run, UNUSED_COLUMNS), out or (run if run.is_dir() else run.parent))
+    found = Findings(load_trials(run, UNUSED_COLUMNS))
+    _show_files(write_export(found, out or (run if run.is_dir() else run.parent) / "export"), json)
+
+
+@app.command()
+def runs(
+    folder: Annotated[Path, Argument(metavar="[DIR]", help="Where to look, three folders deep.")] = Path("results"),
+    tags: Annotated[list[str] | None, Option(metavar="NAMES", help="Only the runs that have all of these.")] = None,
+    json: Json = False,
+) -> None:
+    """List the runs in a folder, with their names and tags."""
+    from ..reports.runs import run_rows, run_table
+
+    rows = run_rows(folder, tags or ())
     if json:
-        return print_json({"format_version": JSON_VERSION, "files": list(map(str, written))})
-    print(printable(f"wrote {written[0]}, and beside it {', '.join(path.name for path in written[1:])}"))
+        return print_json({"format_version": JSON_VERSION, "runs": rows})
+    print_table(run_table(rows)) if rows else print(printable(f"no such runs in {folder}"))
 
 
 @app.command()
@@ -49,12 +92,12 @@ def compare(
 ) -> None:
     """Pair two runs by arm and prompt, and give the second's speed over the first's."""
     from ..analysis.comparison import comparison_rows, differences
-    from ..reports import tables
+    from ..reports import notes, tables
     from ..reports.page import UNUSED_COLUMNS
     from ..storage.results import load_trials
 
-    runs = [load_trials(run, UNUSED_COLUMNS) for run in (first, second)]
-    rows, changed = comparison_rows(*runs), differences(*runs)
+    both = [load_trials(run, UNUSED_COLUMNS) for run in (first, second)]
+    rows, changed = comparison_rows(*both), differences(*both)
     if json:
         return print_json({"format_version": JSON_VERSION, "arms": rows, "differences": changed})
     print_table(tables.comparison_table(rows), right_from=2, keys=2)
@@ -66,7 +109,7 @@ def compare(
     for name, values in changed.items():
         before, after = (", ".join(f"{value!s:.70}" for value in some[:6]) or "none" for some in values)
         print(printable(f"They differ in {name}: {before} against {after}"))
-    for text in tables.caveats(rows):
+    for text in notes.caveats(rows):
         print(text)
 
 
@@ -75,19 +118,21 @@ def replay(
     run: Run,
     block_size: Annotated[list[str] | None, Option(help="Such as 2,3,auto. Default: all that were recorded.")] = None,
     min_confidence: Annotated[list[str] | None, Option(help="Confidence cut-offs, such as 0,0.5.")] = None,
+    tree_nodes: Annotated[list[str] | None, Option(help="Such as 4,8. Default: as many as were recorded.")] = None,
     json: Json = False,
 ) -> None:
-    """Score other block sizes and cut-offs from a run made with --record. No model is loaded."""
+    """Score other block sizes, trees and cut-offs from a run made with --record. No model is loaded."""
     from ..analysis.prediction import by_family, prediction_rows, verdict
     from ..analysis.replay import replay_rows
     from ..planning.config_file import load_config
-    from ..reports import tables
+    from ..reports import notes, tables
     from ..reports.page import UNUSED_COLUMNS
     from ..storage.results import load_trials
 
-    wanted = load_config(None, {"block_size": block_size, "min_confidence": min_confidence})
+    wanted = load_config(None, {"block_size": block_size, "min_confidence": min_confidence, "tree_nodes": tree_nodes})
     trials = load_trials(run, UNUSED_COLUMNS)
-    rows, predictions = replay_rows(trials, wanted.block_size, wanted.min_confidence), prediction_rows(trials)
+    rows = replay_rows(trials, wanted.block_size, wanted.min_confidence, wanted.tree_nodes if tree_nodes else None)
+    predictions = prediction_rows(trials)
     if json:
         return print_json({"format_version": JSON_VERSION, "arms": rows, "cost_model": predictions})
     print_table(tables.replay_table(rows), right_from=1, keys=4)
@@ -95,8 +140,8 @@ def replay(
         print()
         print_table(tables.prediction_table(predictions), right_from=1, keys=2)
     estimates = ["An estimate is given where the text or the depth can change with block size or timing."]
-    notes = [*map(verdict, by_family(predictions)), *estimates * (not all(row["exact"] for row in rows))]
-    print("", *map(printable, notes + tables.caveats(rows)), sep="\n")
+    verdicts = [*map(verdict, by_family(predictions)), *estimates * (not all(row["exact"] for row in rows))]
+    print("", *map(printable, verdicts + notes.caveats(rows)), sep="\n")
 
 
 @app.command()

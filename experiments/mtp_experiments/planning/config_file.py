@@ -1,23 +1,29 @@
 """Reads a sweep's settings from a YAML file and from flags, and says where one is wrong."""
 
 import difflib
+import functools
+import itertools
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from pydantic import ValidationError
 
 from mtp import MtpError
 from mtp.model import SPELLINGS, is_bundled
-from mtp.speculation import registry
+from mtp.speculation import parameters, registry
 from mtp.speculation.registry import ROLES
 
-from .config import FORMAT_VERSION, Siblings, SweepConfig
+from .config import FORMAT_VERSION, MAX_ARMS, NamedArm, Pin, Server, Siblings, SweepConfig
+from .conflicts import conflicts
 from .yaml_file import read_yaml
 
-_FILES, _SOURCES = ("prompts", "out"), ("model", "head", "draft_model")
+_FILES, _SOURCES = ("prompts", "out"), ("model", "head", "draft_model", "draft_head")
+_NESTED = {"siblings": Siblings, "arms": NamedArm, "servers": Server, "pinned": Pin}
+SCORE = "score:given"  # where a scoring function is among the plug-ins
 Plugins = dict[str, Callable[..., Any]]  # drafters, verifiers and policies given from Python, by "role:name"
 
 
@@ -36,13 +42,61 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     def anchor_one(key: str, value: Any) -> Any:
         if key == "siblings" and isinstance(value, dict):
             return {dtype: anchor(model) for dtype, model in list(value.items())[:8]}
+        if key == "pinned":
+            return value | {"to": anchor(value.get("to"))} if isinstance(value, dict) else value
         return anchor(value, key in _FILES)
 
     return values | {
         key: [anchor_one(key, item) for item in value] if isinstance(value, list | tuple) else anchor_one(key, value)
         for key, value in values.items()
-        if key in (*_FILES, *_SOURCES, "siblings")
+        if key in (*_FILES, *_SOURCES, "siblings", "pinned")
     }
+
+
+def _grid(role: str, given: Any) -> list[Any]:
+    """A plug-in for each combination of a mapping's parameters."""
+    if not isinstance(given, Mapping):
+        return [given]
+    axes = {key: list(v) if isinstance(v, list | tuple | range) else [v] for key, v in given.items() if key != "name"}
+    name, values = given.get("name"), [value for axis in axes.values() for value in axis]
+    if not (isinstance(name, str) or callable(name)):
+        raise MtpError(f"a {role} with parameters needs its name, as in {{name: NAME, KEY: [2, 3]}}")
+    if not all(isinstance(value, int | float | str | None) and ":" not in str(value) for value in values):
+        raise MtpError(f"a {role}'s parameter is a number, a word without a colon, or a list of those")
+    if not 1 <= math.prod(map(len, axes.values())) <= MAX_ARMS:
+        raise MtpError(f"a {role}'s parameters must make from 1 to {MAX_ARMS:,} arms; change their lists")
+    chosen = (dict(zip(axes, some, strict=True)) for some in itertools.product(*axes.values()))
+    return [parameters.joined(name, own) if isinstance(name, str) else functools.partial(name, **own) for own in chosen]
+
+
+def _choices(role: str, given: Any) -> list[Any]:
+    listed = given if isinstance(given, list | tuple) else [given]
+    grids = (each for item in listed for each in _grid(role, item))
+    return list(itertools.islice(grids, MAX_ARMS + 1))
+
+
+def _in_each_arm(values: dict[str, Any], change: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+    """The settings, changed at the top and in each named arm."""
+    arms = values.get("arms")
+    arms = [arms] if isinstance(arms, dict) else arms
+    if not isinstance(arms, list | tuple) or len(arms) > MAX_ARMS:
+        return change(values)
+    return change(values) | {"arms": [change(arm) if isinstance(arm, dict) else arm for arm in arms]}
+
+
+def _prepared(values: dict[str, Any], folder: Path, origin: "_Origin") -> dict[str, Any]:
+    """The settings with absolute paths, and with each plug-in's parameters spelt out."""
+
+    def prepare(own: dict[str, Any]) -> dict[str, Any]:
+        own = _anchored(own, folder)
+        for role in (role for role in ROLES if own.get(role) is not None):
+            try:
+                own[role] = _choices(role, own[role])
+            except MtpError as error:
+                raise MtpError(f"{origin.of(role)}{error}") from None
+        return own
+
+    return _in_each_arm(values, prepare)
 
 
 @dataclass
@@ -57,18 +111,19 @@ class _Origin:
 def _explain(error: ValidationError, origin: _Origin) -> MtpError:
     first = min(error.errors(include_input=False), key=lambda found: found["type"] != "extra_forbidden")
     keys = [part for part in first["loc"] if isinstance(part, str)]
-    place = origin.of(keys[-1]) or origin.of(keys[0])
+    place = origin.of(keys[0]) if keys[0] in ("arms", "servers") else origin.of(keys[-1]) or origin.of(keys[0])
     if first["type"] == "extra_forbidden":
-        known = list((Siblings if len(keys) > 1 else SweepConfig).model_fields)
+        known = list((_NESTED[keys[0]] if len(keys) > 1 else SweepConfig).model_fields)
         nearest = difflib.get_close_matches(keys[-1], known, 1)
         fix = f"did you mean {nearest[0]}?" if nearest else "the keys are listed in docs/sweeps.md"
         return MtpError(f"{place}unknown setting {keys[-1]!r:.60}; {fix}")
     if keys == ["format_version"]:
         return MtpError(f"{place}this release reads format_version {FORMAT_VERSION} only; update mtp-bench")
-    return MtpError(f"{place}invalid {'.'.join(keys)}: {first['msg'].removeprefix('Value error, ').lower()}")
+    problem = first["msg"].removeprefix("Value error, ") if first["type"] == "value_error" else first["msg"].lower()
+    return MtpError(f"{place}invalid {'.'.join(keys)}: {problem}")
 
 
-def _with_known_names(config: SweepConfig, origin: _Origin, plugins: Plugins) -> SweepConfig:
+def _with_known_names(config: Any, origin: _Origin, plugins: Plugins) -> Any:
     """Checks the settings whose values are names, and spells each in one way."""
 
     def name_in(role: registry.Role) -> Callable[[str], str]:
@@ -77,26 +132,36 @@ def _with_known_names(config: SweepConfig, origin: _Origin, plugins: Plugins) ->
     spellings: dict[str, Callable[[Any], Any]] = {role: name_in(role) for role in ROLES}
     spellings |= SPELLINGS
     changes = {}
-    for key, check in spellings.items():
+    for key in (key for key in spellings if key in config.model_fields_set):
+        check = spellings[key]
         try:
             changes[key] = tuple(None if value is None else check(value) for value in getattr(config, key))
         except MtpError as error:
             raise MtpError(f"{origin.of(key)}{error}") from None
-    return cast(SweepConfig, config.model_copy(update=changes))
+    if arms := getattr(config, "arms", None):
+        changes["arms"] = tuple(_with_known_names(arm, origin, plugins) for arm in arms)
+    return config.model_copy(update=changes)
 
 
 def take_plugins(settings: dict[str, Any]) -> Plugins:
     """Replaces classes and functions among the settings with their names."""
     plugins: Plugins = {}
-    for role in (role for role in ROLES if role in settings):
-        choices = list(settings[role]) if isinstance(settings[role], list | tuple) else [settings[role]]
-        for at, choice in enumerate(choices):
-            if callable(choice):
-                stem = name = registry.name_of(choice)
-                if f"{role}:{name}" in plugins or registry.is_built_in(role, name):
-                    name = f"{stem}-{at + 1}"
-                plugins[f"{role}:{name}"], choices[at] = choice, name
-        settings[role] = None if choices == [None] else choices
+
+    def named(role: registry.Role, choice: Any, at: int) -> Any:
+        if not callable(choice):
+            return choice
+        name = stem = registry.name_of(choice)
+        while registry.is_built_in(role, name) or plugins.setdefault(f"{role}:{name}", choice) is not choice:
+            name = stem.replace(":", f"-{(at := at + 1)}:", 1) if ":" in stem else f"{stem}-{(at := at + 1)}"
+        return name
+
+    def take(own: dict[str, Any]) -> dict[str, Any]:
+        given = {role: _choices(role, own[role]) for role in ROLES if own.get(role) is not None}
+        return own | {role: [named(role, each, at) for at, each in enumerate(some)] for role, some in given.items()}
+
+    settings |= _in_each_arm(settings, take)
+    if callable(score := settings.get("score")):
+        plugins[SCORE], settings["score"] = score, registry.name_of(score)
     return plugins
 
 
@@ -112,48 +177,14 @@ def load_config(path: Path | None, overrides: Mapping[str, Any], plugins: Plugin
     if given.keys() & {"model", "siblings"}:
         values = {key: value for key, value in values.items() if key not in ("model", "siblings")}
     origin = _Origin(path, {key: line for key, line in lines.items() if key not in given})
+    values, given = _prepared(values, path.parent if path else Path(), origin), _prepared(given, Path(), origin)
     try:
-        config = SweepConfig(**_anchored(values, path.parent if path else Path()) | _anchored(given, Path()))
+        config: SweepConfig = _with_known_names(SweepConfig(**values | given), origin, plugins or {})
     except ValidationError as error:
         raise _explain(error, origin) from None
-    config = _with_known_names(config, origin, plugins or {})
-    unpaired = any(not pair.float16 for pair in config.siblings or ()) and not config.derive_sibling
-    drafters = set(config.drafter)
-    conflicts = [
-        ("siblings", config.model and config.siblings, "both model and siblings are set; keep one of them"),
-        ("siblings", unpaired, "siblings names no float16 model; name one, or use --derive-sibling to make it"),
-        (
-            "dtype",
-            any(config.dtype) and (config.siblings or config.derive_sibling),
-            "dtype would make both siblings run alike; drop it, or name one model",
-        ),
-        (
-            "drafter",
-            "model" in drafters and not all(config.draft_model),
-            "the drafter `model` needs a draft_model; name one",
-        ),
-        (
-            "draft_model",
-            any(config.draft_model) and not drafters & {None, "model"},
-            "no arm would use draft_model; add `model` to the drafters",
-        ),
-        (
-            "prompt_field",
-            config.prompt_field and not any(config.prompts),
-            "prompt_field names a field of a prompt file, and there is none; give one in prompts",
-        ),
-        (
-            "record",
-            config.record and any(config.temperature) and set(config.verifier) != {"coupled"},
-            "only the coupled verifier's text can be replayed at other block sizes; drop record or the other verifiers",
-        ),
-        (
-            "fresh_process",
-            plugins and (config.fresh_process or config.scheduler),
-            "another process cannot get a class from this one; offer it as an entry point, as docs/extending.md says",
-        ),
-    ]
-    for key, present, message in conflicts:
-        if present:
-            raise MtpError(origin.of(key) + message)
+    if config.pinned and "pinned" not in given:  # what a flag names is opened as it is today
+        named = {source for key in ("prompts", *_SOURCES) if key in given for source in getattr(config, key)}
+        config = config.model_copy(update={"pinned": tuple(p for p in config.pinned if p.source not in named) or None})
+    for key, message in conflicts(config, {key for key in plugins or () if key != SCORE}, SCORE in (plugins or ())):
+        raise MtpError(origin.of(key) + message)
     return config

@@ -19,7 +19,7 @@ _PASTED_SPACES = re.compile(r"(^[ \xa0]*-?|[:,])[ \xa0]+", re.MULTILINE)  # web 
 _TAG = "tag:yaml.org,2002:"
 # YAML has 010 for 8 and 1:30 for 90, and 16.000 may be meant as 16000. The setting's own type judges such text.
 _NOT_YAMLS_NUMBER = re.compile(r"[-+]?0[\d_]+|.*:.*|[1-9]\d{0,2}\.000")
-_NAMES = {"model", "bfloat16", "float16", "categories"}
+_NAMES = {"model", "bfloat16", "float16", "categories", "tags", "note", "against"}
 _NAMES |= {name for name, setting in (AXES | STUDY).items() if setting.kind is str and name != "expert_cache"}
 
 
@@ -56,6 +56,11 @@ class _Loader(yaml.SafeLoader):
                     raise ValueError(DECIMAL_COMMA)
             except ValueError as error:
                 _refuse(f"invalid {key}: {error}", node)
+        if key == "servers" and isinstance(node, yaml.MappingNode):  # its keys are names, which keep their spelling
+            pairs = [(str(name.value), self.construct_object(own, deep=True)) for name, own in node.value]
+            if len(dict(pairs)) < len(pairs):
+                _refuse("two servers have one name; rename one", node)
+            return dict(pairs)
         if is_list and key in SweepConfig.model_fields and node.tag == f"{_TAG}seq" and len(node.value) <= 1000:
             return [self._scalar(key, item) for item in node.value]
         return self._scalar(key, node)

@@ -6,7 +6,8 @@ from typing import Any
 
 from mtp.terminal import print_table, printable
 
-from .tables import caveats, tabulate, with_interval
+from .notes import caveats
+from .tables import tabulate, with_interval
 
 Row = dict[str, Any]
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 from mtp.engine.profile import profile_table
 from mtp.terminal import note, print_json, print_table, printable
 
-from ..planning.arms import Names, block_text
+from ..planning.arms import block_text
+from ..planning.checkpoints import check_what_is_here
 from ..planning.config import SweepConfig
-from ..planning.plan import Outline
-from . import tables
+from ..planning.outline import Outline
+from . import notes, tables
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,41 +21,47 @@ _JSON_VERSION = 1
 
 def show_arms(config: SweepConfig, json: bool) -> None:
     outline = Outline(config)
-    names, prompts = Names(outline.arms), sum(map(len, outline.prompts.values()))
+    names, prompts, unchecked = outline.names, sum(map(len, outline.prompts.values())), check_what_is_here(outline)
     arms = [
         {"number": number, "arm": names(arm), **asdict(arm), "block_size": block_text(arm.block_size, arm.policy)}
-        | {"drafts": arm.block_size and arm.block_size - 1}
+        | {"drafts": arm.tree_nodes or (arm.block_size and arm.block_size - 1), "lossy": outline.is_lossy(arm)}
         for number, arm in enumerate(outline.arms, 1)
     ]
     if json:
-        return print_json({"format_version": _JSON_VERSION, "arms": arms, "prompts": prompts, "trials": outline.trials})
+        counts = {"prompts": prompts, "trials": outline.trials, "unchecked": unchecked}
+        return print_json({"format_version": _JSON_VERSION, "arms": arms, **counts})
     columns = {"number": "number", "arm": "arm", "drafts": "drafts", "back end": "backend"}
     print_table(tables.tabulate(arms, {**columns, "model": lambda arm: arm["model"] + ", cast to FP16" * arm["cast"]}))
     print(f"\narms: {len(arms)}, prompts: {prompts}, repeats: {config.repeats}, trials: {outline.trials:,}")
+    if unchecked:
+        print(printable(f"Not downloaded yet, so their arms are unchecked: {', '.join(unchecked)}"))
 
 
 def show_run(trials: "pd.DataFrame", folder: Path, profile: bool, json: bool) -> None:
-    from ..analysis.prediction import by_family, prediction_rows, verdict
-    from ..analysis.summary import arm_rows, counted, plain, profile_of
+    from ..analysis.prediction import by_family, verdict
+    from ..analysis.summary import counted, plain, profile_of
+    from .findings import Findings
 
-    arms, ran = arm_rows(trials), trials[trials.status == "ok"]
-    predictions = prediction_rows(trials, arms)
+    found, ran = Findings(trials), trials[trials.status == "ok"]
+    arms, predictions = found.arms, found.predictions
     for arm in arms:
-        if profile and arm["trials"]:
+        if profile and arm["trials"] and not arm["server"]:
             own = counted(trials[trials.arm == arm["arm"]])
             bandwidth = float(own.bandwidth_gb_s.mean())
             arm |= {"bandwidth_gb_s": bandwidth, "profile": profile_of(own, bandwidth * 1e9)}
         if arm["warning"]:
             note(f"warning: {arm['arm']}: {arm['warning']}")
-    where = {key: " and ".join(ran[key].unique()) for key in ("backend", "simd", "machine")}
+    where = {key: " and ".join(ran[key].dropna().unique()) for key in ("backend", "simd", "machine")}
     if json:
         figures = {"arms": arms, "cost_model": [{k: plain(v) for k, v in row.items()} for row in predictions]}
+        figures |= {name: rows for name, rows in {"engines": found.rivals, "groups": found.groups}.items() if rows}
         return print_json({"format_version": _JSON_VERSION, **figures, **where, "out": str(folder)})
 
-    models, prompts = " and ".join(trials.original.unique()), len(trials[["prompts", "prompt_index"]].drop_duplicates())
-    print(printable(f"{models} on {where['backend']} ({where['simd']}), {prompts} prompt{'s' * (prompts > 1)}\n"))
+    models, here = " and ".join(trials.original.unique()), " on {backend} ({simd})".format(**where)
+    print(printable(f"{models}{here * bool(where['backend'])}, {found.prompts} prompt{'s' * (found.prompts > 1)}\n"))
     print_table(tables.table_rows(arms), right_from=1, keys=2)
-    for rows in (tables.window_rows(arms), tables.streaming_rows(arms), tables.quality_rows(arms)):
+    studies = (tables.load_rows, tables.window_rows, tables.streaming_rows, tables.quality_rows, tables.score_rows)
+    for rows in (tables.group_rows(found.groups, arms), tables.rival_table(found.rivals), *(f(arms) for f in studies)):
         if len(rows) > 1:
             print()
             print_table(rows)
@@ -65,4 +72,4 @@ def show_run(trials: "pd.DataFrame", folder: Path, profile: bool, json: bool) ->
     saved = (
         f"Saved trials.parquet, config.yaml and plots in {folder}; `mtp-bench report {folder}` makes a page of them."
     )
-    print("", *map(printable, [*tables.footnotes(arms), *verdicts, saved]), sep="\n")
+    print("", *map(printable, [*notes.footnotes(arms), *verdicts, saved]), sep="\n")

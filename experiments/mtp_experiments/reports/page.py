@@ -1,6 +1,7 @@
 """A run as one HTML page, a Markdown file and CSV tables."""
 
 import base64
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,22 @@ from matplotlib.figure import Figure
 
 from mtp_runtime.files import replacing
 
-from ..analysis.prediction import by_family, prediction_rows, verdict
-from ..analysis.summary import arm_rows, counted, plain
-from . import plots, tables
+from ..analysis.prediction import by_family, verdict
+from ..analysis.summary import counted, plain
+from . import notes, tables
+from .findings import Findings
 from .markup import Html, colored_text, csv_bytes, escaped, markdown_table, markdown_text
+from .method import method
+from .plots import plots_of
+from .plots.sheet import Sheet, saved
 
 Row = dict[str, Any]
-UNUSED_COLUMNS = ("round_drafts", "prompt_ids")
+UNUSED_COLUMNS = ("prompt_ids",)
 _TEMPLATE = Path(__file__).with_name("page.html")
 _SAMPLES, _SAMPLE_TOKENS, _MOST_ROWS = 6, 300, 500
 _FACTS = {
     "Model": "model",
+    "Hub commit": "model_commit",
     "Checkpoint digest": "checkpoint_digest",
     "Back end": "backend",
     "Kernels": "simd",
@@ -80,54 +86,61 @@ def _samples(trials: pd.DataFrame, arms: list[Row]) -> list[tuple[str, str, Html
     ]
 
 
-def _sections(trials: pd.DataFrame, arms: list[Row], categories: list[Row], predictions: list[Row]) -> list[Section]:
+_COSTS = "Costs come from separate calibration rounds. A cost of 1 is a plain step; experts are distinct, per layer."
+_PEERS = (
+    "llama.cpp and vLLM count drafts where we count rows, and divide by the rounds that had a draft; their "
+    "rate by position is our survival. SGLang divides all of an answer's tokens by the verifications."
+)
+_SIBLINGS = "Siblings' texts can differ. `mtp-bench diverge` compares them on the same tokens."
+_LOAD = "Total tok/s includes the prompts' time. A percentile is withheld if there are too few requests to have it."
+_KL = (
+    "KL is in nats a token. A plain arm's is on the reference's answers. A drafting arm's is along its own: when "
+    "greedy, its tokens' surprisal beyond the best tokens', and when sampling, an estimate from below."
+)
+_COLOURS = "Accepted drafts are green, rejected ones are struck out in red, and the target's own tokens are plain."
+_RUNS = "Ratios are to the first run. The runs were not interleaved, so drift is in the ratio of tok/s."
+
+
+def _sections(found: Findings, compared: list[Row]) -> list[Section]:
+    trials, arms, plots = found.trials, found.arms, plots_of(found)
+
+    def drawn(*names: str) -> dict[str, Figure]:
+        return {plots[name].caption: plots[name].draw(Sheet(found)) for name in names if name in plots}
+
     warnings = [f"Warning: {arm['arm']}: {arm['warning']}." for arm in arms if arm["warning"]]
-    sections = [Section("Summary", tables.table_rows(arms), tables.footnotes(arms) + warnings)]
-    if any(arm["drafts"] for arm in arms):
-        speed = {"Speed-up by block size": plots.draw_speedup(trials, arms, predictions)}
-        speed |= {"A round's phases": plots.draw_phases(trials, predictions)} if predictions else {}
-        verdicts = [verdict(family) for family in by_family(predictions)]
-        method = (
-            "Costs come from separate calibration rounds. A cost of 1 is a plain step; experts are distinct, per layer."
-        )
-        curves = {
-            f"The {kind} curve": plots.draw_acceptance(trials, arms, kind) for kind in ("survival", "conditional")
-        }
-        peers = (
-            "llama.cpp and vLLM count drafts where we count rows, and divide by the rounds that had a draft; their "
-            "rate by position is our survival. SGLang divides all of an answer's tokens by the verifications."
-        )
-        sections += [
-            Section(
-                "Speed-up and its cost",
-                tables.prediction_table(predictions),
-                verdicts + [method] * bool(verdicts),
-                speed,
-            ),
-            Section("Acceptance by position", figures=curves),
-            Section("In other engines' terms", tables.peer_rows(arms), [peers]),
-        ]
-        if trials.category.nunique() > 1:
-            figure = {"Acceptance and speed-up by category": plots.draw_categories(trials, categories)}
-            sections.append(Section("By category", tables.category_rows(categories), figures=figure, left=2))
-    if plots.sibling_arms(arms):
-        note = "Siblings' texts can differ. `mtp-bench diverge` compares them on the same tokens."
-        sections.append(Section("Siblings", [], [note], {"Siblings side by side": plots.draw_siblings(trials, arms)}))
-    if any(arm["tok_s_by_1000"] for arm in arms):
-        sections.append(Section("Long outputs", tables.window_rows(arms)))
-    if any(arm["expert_slots"] for arm in arms):
-        sections.append(Section("Streamed experts", tables.streaming_rows(arms), ["These figures are of decoding."]))
-    if any(arm["quality_tokens"] for arm in arms):
-        note = "KL is the mean, in nats, over the tokens of the reference's answers."
-        sections.append(Section("Quality", tables.quality_rows(arms), [note], left=3))
-    if samples := _samples(trials, arms):
-        key = "Accepted drafts are green, rejected ones are struck out in red, and the target's own tokens are plain."
-        sections.append(Section("Drafts in the text", notes=[key], samples=samples))
-    return [
-        *sections,
+    verdicts = [*map(verdict, by_family(found.predictions)), *[_COSTS] * bool(found.predictions)]
+    apart = ["Some pairs were not interleaved."] * any(row["timed_apart"] for row in found.rivals)
+    categories = tables.category_rows(found.categories if "categories" in plots else [])
+    sections = [
+        Section("Summary", tables.table_rows(arms), notes.footnotes(arms) + warnings),
+        Section("Run against run", tables.comparison_table(compared), [_RUNS], left=2),
+        Section("Engine against engine", tables.rival_table(found.rivals), apart, left=2),
+        Section(
+            "Speed-up and its cost", tables.prediction_table(found.predictions), verdicts, drawn("speedup", "phases")
+        ),
+        Section("Acceptance by position", tables.survival_rows(arms), figures=drawn("survival", "conditional")),
+        Section("In other engines' terms", tables.peer_rows(arms), [_PEERS]),
+        Section("Spec-Bench's groups", tables.group_rows(found.groups, arms), ["Each group's figure is a speed-up."]),
+        Section("By category", categories, figures=drawn("categories"), left=2),
+        Section("Siblings", [], [_SIBLINGS], drawn("siblings")),
+        Section("Latency and load", tables.load_rows(arms), [_LOAD], drawn("load")),
+        Section("Long outputs", tables.window_rows(arms), figures=drawn("progress")),
+        Section("Streamed experts", tables.streaming_rows(arms), ["These figures are of decoding."]),
+        Section("Task scores", tables.score_rows(arms)),
+        Section(
+            "Quality",
+            tables.quality_rows(arms),
+            [_KL] * any(a["quality_tokens"] for a in arms),
+            drawn("quality"),
+            left=3,
+        ),
+        Section("Token by token", figures=drawn("entropy", "calibration", "rejected")),
+        Section("Drafts in the text", notes=[_COLOURS], samples=_samples(trials, arms)),
+        Section("Left out", tables.exclusion_rows(arms), left=2),
         Section("Prefill and memory", tables.resource_rows(arms)),
-        Section("The run", _circumstances(trials), left=2),
+        Section("The run", _circumstances(trials), [method(found)], left=2),
     ]
+    return [section for section in sections if len(section.rows) > 1 or section.figures or section.samples]
 
 
 def _html(title: str, sections: list[Section]) -> str:
@@ -135,7 +148,7 @@ def _html(title: str, sections: list[Section]) -> str:
         return value if isinstance(value, Html) else Html(escaped(value))
 
     environment = jinja2.Environment(autoescape=True, finalize=finalize, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["png"] = lambda figure: Html(base64.b64encode(plots.save_png(figure)).decode())
+    environment.filters["png"] = lambda figure: Html(base64.b64encode(saved(figure)).decode())
     return environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(title=title, sections=sections)
 
 
@@ -147,23 +160,8 @@ def _markdown(title: str, sections: list[Section]) -> str:
     return "\n".join(parts)
 
 
-def _flat(row: Row) -> Row:
-    """A number a cell: intervals as two columns, and curves as one for each position."""
-    cells: Row = {}
-    for key, value in row.items():
-        if isinstance(value, dict):
-            cells[key] = sum(value.values())
-        elif key == "speedup_ci":
-            cells |= dict(zip(("speedup_low", "speedup_high"), value or (None, None), strict=True))
-        elif not isinstance(value, list):
-            cells[key] = value
-        elif not key.endswith("_ci"):
-            cells |= {f"{key}_{place}": item for place, item in enumerate(value, 1)}
-    return cells
-
-
 def _csv(rows: list[Row]) -> bytes:
-    rows = [_flat(row) for row in rows]
+    rows = [tables.flat_row(row) for row in rows]
     header = list(dict.fromkeys(key for row in rows for key in row))
     return csv_bytes(header, (map(row.get, header) for row in rows))
 
@@ -183,27 +181,28 @@ def _trials_csv(trials: pd.DataFrame) -> bytes:
         "decode_s",
     ]
     names = [*first, *rest, "peak_rss_mb", "peak_mlx_mb", "load", "other_cores", "host", "prompt", "text"]
-    names += ["record_id", "reference", "fields"]
+    names += ["record_id", "reference", "fields", "lossy", "score", "server", "completion_tokens"]
     return csv_bytes(names, zip(*(map(plain, trials[name].tolist()) for name in names), strict=True))
 
 
-def write_report(trials: pd.DataFrame, folder: Path) -> list[Path]:
-    arms, categories = arm_rows(trials), arm_rows(trials, ["category"])
-    predictions = prediction_rows(trials, arms)
-    sections = _sections(trials, arms, categories, predictions)
-    models = " and ".join(name.rstrip("/").rpartition("/")[2] for name in trials.original.unique()[:3])
-    title = f"mtp-bench: {models}" + " (synthetic)" * bool(trials.synthetic.any())
-    peers = tables.peer_rows(arms)
-    files = {
-        "report.html": _html(title, sections).encode(),
-        "report.md": _markdown(title, sections).encode(),
-        "arms.csv": _csv(arms),
-        "categories.csv": _csv(categories),
-        "trials.csv": _trials_csv(trials),
-        **({"costs.csv": _csv(predictions)} if predictions else {}),
-        **({"peers.csv": csv_bytes(peers[0], peers[1:])} if peers[1:] else {}),
-    }
+def write_files(folder: Path, files: dict[str, bytes]) -> list[Path]:
     for name, content in files.items():
         with replacing(folder / name) as path:
             path.write_bytes(content)
     return [folder / name for name in files]
+
+
+def write_report(found: Findings, folder: Path, name: str | None = None, compared: Sequence[Row] = ()) -> list[Path]:
+    """`compared` pairs the arms of several runs, if the trials join some."""
+    title, sections = f"{name or 'mtp-bench'}: {found.subject}", _sections(found, list(compared))
+    peers, others = tables.peer_rows(found.arms), {"costs": found.predictions, "groups": found.groups}
+    files = {
+        "report.html": _html(title, sections).encode(),
+        "report.md": _markdown(title, sections).encode(),
+        "arms.csv": _csv(found.arms),
+        "categories.csv": _csv(found.categories),
+        "trials.csv": _trials_csv(found.trials),
+        **{f"{stem}.csv": _csv(rows) for stem, rows in (others | {"engines": found.rivals}).items() if rows},
+        **({"peers.csv": csv_bytes(peers[0], peers[1:])} if peers[1:] else {}),
+    }
+    return write_files(folder, files)

@@ -1,22 +1,22 @@
 """Figures as rows of text, for the terminal and for reports. The first row is the header."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mtp_runtime.checkpoint import SYNTHETIC_NOTICE
-
 Row = dict[str, Any]
 Table = list[tuple[str, ...]]
-_LOOPING = 0.3
 
 
 def figure(value: float | None, form: str = ".2f") -> str:
     return "-" if value is None else format(value, form)
 
 
-def with_interval(value: float | None, interval: list[float] | None) -> str:
-    return figure(value) + (" [{:.2f}, {:.2f}]".format(*interval) if interval else "")
+def with_interval(value: float | None, interval: list[float] | None, form: str = ".2f") -> str:
+    return figure(value, form) + (f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval else "")
+
+
+def _bounded(key: str, form: str = ".2f") -> Callable[[Row], str]:
+    return lambda row: with_interval(row[key], row[f"{key}_ci"], form)
 
 
 def _curve(values: Sequence[float | None], form: str = ".2f") -> str:
@@ -35,13 +35,32 @@ def tabulate(rows: Sequence[Row], columns: Mapping[str, Any]) -> Table:
     return [tuple(columns), *(tuple(cell(row, column) for column in columns.values()) for row in rows)]
 
 
+def flat_row(row: Row) -> Row:
+    """A number a cell: intervals as two columns, and curves as one for each position."""
+    cells: Row = {}
+    for key, value in row.items():
+        if isinstance(value, dict):
+            cells[key] = sum(value.values())
+        elif key in ("survival_ci", "conditional_ci"):
+            for place, band in enumerate(value, 1):
+                cells |= flat_row({f"{key.removesuffix('_ci')}_{place}_ci": band})
+        elif key.endswith("_ci"):
+            cells |= dict(zip((f"{key[:-2]}low", f"{key[:-2]}high"), value or (None, None), strict=True))
+        elif not isinstance(value, list):
+            cells[key] = value
+        else:
+            cells |= {f"{key}_{place}": item for place, item in enumerate(value, 1)}
+    return cells
+
+
 def _name(arm: Row) -> str:
     """Without the block size, which has its own column."""
     return str(arm["family"] + arm["arm"].removeprefix(f"{arm['family']}, block {arm['block_size']}"))
 
 
 def _speedup(arm: Row) -> str:
-    return "baseline" if arm["arm"] == arm["baseline"] else with_interval(arm["speedup"], arm["speedup_ci"])
+    is_baseline = arm["arm"] == arm["baseline"] and not arm["drafts"]
+    return "baseline" if is_baseline else with_interval(arm["speedup"], arm["speedup_ci"])
 
 
 def _drafts(row: Row) -> str:
@@ -52,7 +71,7 @@ def _drafts(row: Row) -> str:
 _ARM: dict[str, Any] = {"arm": _name, "block": "block_size", "drafts": _drafts}
 _ACCEPTANCE: dict[str, Any] = {
     "accept rate": "acceptance_rate:.2f",
-    "length": "acceptance_length:.2f",
+    "length [95%]": _bounded("acceptance_length"),
     "survival": lambda row: _curve(row["survival"]),
 }
 
@@ -60,6 +79,35 @@ _ACCEPTANCE: dict[str, Any] = {
 def table_rows(arms: list[Row]) -> Table:
     speed = {"tok/s": "decode_tok_s:.1f", "speed-up [95%]": _speedup}
     return tabulate(arms, _ARM | speed | _ACCEPTANCE | {"identical": "identical:.0%", "repeats": "repeated_4grams:.0%"})
+
+
+def paper_rows(arms: list[Row]) -> Table:
+    """The summary, narrow enough for a page."""
+    speed = {"tok/s": "decode_tok_s:.1f", "speed-up [95%]": _speedup, "accept rate": "acceptance_rate:.2f"}
+    return tabulate(arms, _ARM | speed | {"length [95%]": _bounded("acceptance_length"), "identical": "identical:.0%"})
+
+
+def survival_rows(arms: list[Row]) -> Table:
+    places = [
+        {"arm": arm["arm"], "position": at + 1}
+        | {key: (arm[key][at:] or [None])[0] for key in ("survival", "survival_ci", "conditional", "conditional_ci")}
+        for arm in arms
+        for at in range(len(arm["survival"]))
+    ]
+    curves = {f"{kind} [95%]": _bounded(kind) for kind in ("survival", "conditional")}
+    return tabulate(places, {"arm": "arm", "position": "position", **curves})
+
+
+def group_rows(groups: list[Row], arms: list[Row]) -> Table:
+    """As Spec-Bench's leaderboard has it: an arm's speed-up in each group, and then its figures over all."""
+    speedups = {(row["arm"], row["group"]): row["speedup"] for row in groups}
+
+    def cell(name: str) -> Callable[[Row], str]:
+        return lambda arm: figure(speedups.get((arm["arm"], name)))
+
+    columns = {name: cell(name) for name in dict.fromkeys(row["group"] for row in groups)}
+    overall = {"length": "acceptance_length:.2f", "overall [95%]": _speedup}
+    return tabulate([arm for arm in arms if arm["drafts"] and groups], {"arm": "arm", **columns, **overall})
 
 
 def category_rows(arms: list[Row]) -> Table:
@@ -70,7 +118,8 @@ def category_rows(arms: list[Row]) -> Table:
 
 def window_rows(arms: list[Row]) -> Table:
     speeds = {"tok/s over each 1,000 tokens": lambda arm: _curve(arm["tok_s_by_1000"], ".1f")}
-    return tabulate([arm for arm in arms if arm["tok_s_by_1000"]], {"arm": "arm", **speeds})
+    lengths = {"acceptance length": lambda arm: _curve(arm["length_by_1000"] if arm["drafts"] else [])}
+    return tabulate([arm for arm in arms if arm["tok_s_by_1000"]], {"arm": "arm", **speeds, **lengths})
 
 
 def streaming_rows(arms: list[Row]) -> Table:
@@ -80,8 +129,35 @@ def streaming_rows(arms: list[Row]) -> Table:
 
 
 def quality_rows(arms: list[Row]) -> Table:
-    columns = {"arm": "family", "against": "quality_reference", "KV": "kv_type_used", "tokens": "quality_tokens"}
-    return tabulate([a for a in arms if a["quality_tokens"]], columns | {"KL": "kl:.2g", "top-1": "top1_agreement:.1%"})
+    columns = {"arm": "arm", "against": "quality_reference", "KV": "kv_type_used", "tokens": "quality_tokens"}
+    figures = {"KL [95%]": _bounded("kl", ".2g"), "top-1": "top1_agreement:.1%"}
+    return tabulate([arm for arm in arms if arm["quality_tokens"]], columns | figures)
+
+
+def score_rows(arms: list[Row]) -> Table:
+    scores = {"score [95%]": _bounded("score"), "change [95%]": _bounded("score_change", "+.2f")}
+    columns = {"arm": "arm", "answers": "scored", **scores, "speed-up [95%]": _speedup}
+    return tabulate([arm for arm in arms if arm["scored"]], columns)
+
+
+def load_rows(arms: list[Row]) -> Table:
+    def percentiles(name: str, form: str) -> Callable[[Row], str]:
+        return lambda arm: " / ".join(figure(arm[f"{name}_p{rank}_ms"], form) for rank in (50, 90, 99))
+
+    columns = {"arm": "arm", "requests": "requests", "TTFT ms, p50 / p90 / p99": percentiles("ttft", ".0f")}
+    speeds = {"total tok/s": "total_tok_s:.1f", "its own tok/s": "server_tok_s:.1f"}
+    served = [arm for arm in arms if arm["requests"]]
+    return tabulate(served, columns | {"ms a token, p50 / p90 / p99": percentiles("tpot", ".1f")} | speeds)
+
+
+def rival_table(rows: list[Row]) -> Table:
+    columns = {"arm": "arm", "against": "rival", "pairs": "pairs", "tok/s ratio [95%]": _bounded("tok_s_ratio")}
+    return tabulate(rows, columns | {"same text": "identical:.0%"})
+
+
+def exclusion_rows(arms: list[Row]) -> Table:
+    rows = [{"arm": arm["arm"], "why": why, "trials": n} for arm in arms for why, n in arm["excluded"].items()]
+    return tabulate(rows, {"arm": "arm", "why": "why", "trials": "trials"})
 
 
 def resource_rows(arms: list[Row]) -> Table:
@@ -94,29 +170,39 @@ def prediction_table(rows: list[Row]) -> Table:
     return tabulate(
         rows,
         {"arm": "family", "block": "block_size", "drafts": "drafts"}
-        | {f"{phase} ms": f"{phase}_ms:.2f" for phase in ("draft", "verify", "rollback")}
-        | ({"disk ms": "disk_ms:.2f"} if any(row["disk_ms"] for row in rows) else {})
+        | {f"{phase} ms": f"{phase}_ms:.2f" for phase in ("draft", "verify", "rollback", "other", "round")}
+        | ({"of which disk": "disk_ms:.2f"} if any(row["disk_ms"] for row in rows) else {})
         | {"experts": "distinct_experts:.1f", "cost": "cost:.2f", "break-even": "break_even:.2f"}
         | {"accept rate": "acceptance_rate:.2f", "from": "acceptance_from"}
-        | {"predicted": lambda row: "best: " * row["best"] + figure(row["predicted_speedup"])}
+        | {"predicted [95%]": lambda row: "best: " * row["best"] + _bounded("predicted_speedup")(row)}
         | {"measured": "speedup:.2f"},
     )
 
 
+def paper_cost_rows(rows: list[Row]) -> Table:
+    columns = {
+        "arm": "family",
+        "block": "block_size",
+        "drafts": "drafts",
+        "round ms": "round_ms:.2f",
+        "cost": "cost:.2f",
+    }
+    speedups = {"predicted [95%]": _bounded("predicted_speedup"), "measured": "speedup:.2f"}
+    return tabulate(rows, columns | {"break-even": "break_even:.2f", "accept rate": "acceptance_rate:.2f"} | speedups)
+
+
 def replay_table(rows: list[Row]) -> Table:
     setting = {"arm": "family", "block": "block_size", "drafts": _drafts, "cut-off": "min_confidence:g"}
-    outcome = {"predicted speed-up": "predicted_speedup:.2f", "counts": lambda r: "exact" if r["exact"] else "estimate"}
+    outcome: dict[str, Any] = {"predicted speed-up": _bounded("predicted_speedup")}
+    outcome |= {"counts": lambda row: "exact" if row["exact"] else "estimate"}
     return tabulate(rows, setting | {"rounds": "rounds"} | _ACCEPTANCE | outcome)
 
 
 def comparison_table(rows: list[Row]) -> Table:
-    def ratio(name: str) -> Callable[[Row], str]:
-        return lambda row: with_interval(row[name], row[f"{name}_ci"])
-
     return tabulate(
         rows,
         {"first": "first", "second": "second", "pairs": "pairs"}
-        | {"tok/s ratio [95%]": ratio("tok_s_ratio"), "speed-up ratio [95%]": ratio("speedup_ratio")}
+        | {"tok/s ratio [95%]": _bounded("tok_s_ratio"), "speed-up ratio [95%]": _bounded("speedup_ratio")}
         | {"lengths": lambda row: _curve([row["first_acceptance_length"], row["second_acceptance_length"]])}
         | {"identical": "identical:.0%"},
     )
@@ -145,41 +231,3 @@ def peer_rows(arms: list[Row]) -> Table:
             "accepted drafts/round (mlx-vlm)": per("accepted", "rounds"),
         },
     )
-
-
-def caveats(rows: list[Row]) -> list[str]:
-    demo = "The demo is a small teaching model: its figures do not predict a large model's."
-    notes = [demo] * any(row.get("model") == "demo" for row in rows)
-    return notes + [f"Note: {SYNTHETIC_NOTICE}."] * any(row["synthetic"] for row in rows)
-
-
-def footnotes(arms: list[Row]) -> list[str]:
-    notes = []
-    if compared := [arm for arm in arms if arm["arm"] != arm["baseline"] and arm["speedup"]]:
-        over = " or, with a single prompt, ".join(sorted({a["speedup_ci_over"] for a in compared if a["speedup_ci"]}))
-        over = "the repeats of a single prompt, so it says nothing of other prompts" if over == "repeats" else over
-        spread = f"its interval is over {over}" if over else "an interval needs two prompts or --repeats 2"
-        notes.append(f"Speed-up is paired with the same model's plain decoding; {spread}.")
-    notes.append(
-        "identical: outputs equal to plain decoding's. repeats: 4-grams of tokens that an output had already used."
-    )
-    if any(arm["batch_size"] > 1 for arm in arms):
-        notes.append("A batch's tok/s is the total of its sequences.")
-    changed = {(arm["kv_type"], arm["kv_type_used"]) for arm in arms if "turbo" in arm["kv_type"] and arm["trials"]}
-    notes += [
-        f"KV {asked} ran as {used} (keys/values)."
-        for asked, used in sorted(changed)
-        if "/" not in asked and "q8_0" in used
-    ]
-    if any(arm["verifier"] != "coupled" for arm in arms):
-        notes.append("Only the coupled verifier samples the same text as plain decoding.")
-    if any((arm["repeated_4grams"] or 0) >= _LOOPING for arm in arms):
-        notes.append("The text loops, which inflates acceptance.")
-    notes += [
-        f"{arm['arm']}: {arm['timed_apart']} of {arm['trials']} trials were timed in another sitting than their "
-        "baseline, so drift between the sittings is in the speed-up."
-        for arm in [arm for arm in arms if arm["timed_apart"]][:8]
-    ]
-    left_out = sum((Counter(arm["excluded"]) for arm in arms), Counter[str]())
-    notes += [f"Left out, {count} trial{'s' * (count > 1)}: {reason}" for reason, count in left_out.most_common(8)]
-    return notes + caveats(arms)

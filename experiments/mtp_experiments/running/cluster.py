@@ -13,7 +13,7 @@ import filelock
 
 from mtp import MtpError
 
-from ..planning.plan import Unit
+from ..planning.units import Unit
 from . import hardware
 from .failures import failure
 from .local import LocalRunner, Row, identity_row

@@ -20,7 +20,8 @@ from ..planning.arms import Arm
 from ..planning.config import SweepConfig
 from ..planning.config_file import Plugins
 from ..planning.given_records import Records
-from ..planning.plan import Entry, Plan, Unit
+from ..planning.plan import Plan
+from ..planning.units import Entry, Unit
 from .local import LocalRunner
 from .trial import Host
 
@@ -82,13 +83,22 @@ class Study:
     records: Records | None = None
 
     def __post_init__(self) -> None:
-        once = self.config.model_copy(update={"repeats": 1, "record": None})
+        if self.config.servers and not self.config.parts:
+            raise MtpError("diverge looks inside the model, which a server does not allow; name a model")
+        if self.config.servers:
+            self.say("diverge looks inside the model, so it leaves out the servers")
+        once = self.config.model_copy(update={"repeats": 1, "record": None, "servers": None})
         self.plan = Plan(once, self.plugins, records=self.records)
         greedy = [
             entry._replace(arm=entry.arm.changed(**defaults(SAMPLING)).simplified()) for entry in self.plan.entries
         ]
         if any(entry.arm != other.arm for entry, other in zip(greedy, self.plan.entries, strict=True)):
             self.say("diverge decodes greedily, so it ignores the temperature and the penalties")
+        if any(entry.names["lossy"] for entry in greedy):
+            self.say("a lossy arm's text is meant to differ, so diverge leaves it out; --quality measures it")
+            if any(1 <= n <= len(greedy) and greedy[n - 1].names["lossy"] for n in self.arm_numbers):
+                raise MtpError("one of those arms is lossy; choose others with --arms")
+            greedy = [entry for entry in greedy if self.arm_numbers or not entry.names["lossy"]]
         if not self.arm_numbers:  # of arms that are now equal, the first
             greedy = list({entry.arm: entry for entry in reversed(greedy)}.values())[::-1]
         self._pairs, self._siblings = _pairs(greedy, self.arm_numbers)

@@ -103,13 +103,19 @@ def _others_cpu_s() -> float:
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[dict[str, Any]]:
-    """Yields a record of the time inside, which is complete afterwards."""
+def other_work() -> Iterator[dict[str, Any]]:
+    """Yields a record of what else the machine did in the time inside, which is complete afterwards."""
     found: dict[str, Any] = {"started": time.time(), "load": os.getloadavg()[0]}
     others, awake = _others_cpu_s(), time.monotonic()
-    with _peak_resident(found):
-        yield found
+    yield found
     awake = time.monotonic() - awake
     found["other_cores"] = max(0, _others_cpu_s() - others) / max(awake, 0.1)  # the counters tick every 10 ms
     if time.time() - found["started"] > awake + 2:
         found |= {"status": "interrupted", "reason": "the machine slept"}
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[dict[str, Any]]:
+    """As `other_work`, with this process's peak memory."""
+    with other_work() as found, _peak_resident(found):
+        yield found

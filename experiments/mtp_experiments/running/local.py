@@ -15,12 +15,14 @@ from mtp_runtime.read.opening import locate
 from mtp_runtime.write.siblings import write_sibling
 
 from ..planning.arms import LOADING, Arm
+from ..planning.checkpoints import pinned
 from ..planning.config_file import Plugins
-from ..planning.plan import Entry, Unit, weight_of
 from ..planning.prompt_sets import conversation
+from ..planning.units import Entry, Unit, weight_of
 from . import hardware
 from .child_process import ChildHost
 from .failures import failure
+from .servers.host import Servers
 from .trial import Host, Job
 
 Row = dict[str, Any]
@@ -50,6 +52,7 @@ class LocalRunner:
     processes: Literal["none", "per model", "per arm"]
     plugins: Plugins
     say: Callable[[str], None] = lambda text: None
+    servers: Servers | None = None
 
     def __post_init__(self) -> None:
         self.budget = hardware.memory_for_weights()
@@ -88,7 +91,7 @@ class LocalRunner:
         return self._hosts[key][1]
 
     def job(self, unit: Unit, entry: Entry, answers: list[str]) -> Job:
-        arm, turn = entry.arm, len(answers)
+        arm, turn = pinned(entry.arm, unit.pins), len(answers)
         return Job(
             arm,
             self.source(arm),
@@ -98,13 +101,17 @@ class LocalRunner:
             trial_seed(unit.seed, unit.index, turn, unit.repeat),
             record=entry.record,
             calibrate=0 if turn else entry.calibrate,
+            leads=entry.leads,
+            notes_tokens=entry.notes_tokens,
+            repeat=unit.repeat,
+            trials_before=unit.turns_before + turn,
             keep_pieces=bool(arm.drafter) and not unit.repeat,
-            companions=unit.companions[: arm.batch_size - 1],
+            companions=unit.companions[: max(arm.batch_size, arm.concurrency) - 1],
         )
 
-    def _reference(self, job: Job, reference: Entry) -> str:
+    def _reference(self, job: Job, reference: Entry, pins: dict[str, str]) -> str:
         """A file of the reference's logits for that job's prompt and settings. Only the latest is kept."""
-        arm = job.arm.changed(batch_size=1, **{key: getattr(reference.arm, key) for key in LOADING})
+        arm = job.arm.changed(batch_size=1, **{key: getattr(pinned(reference.arm, pins), key) for key in LOADING})
         path = self.scratch / "reference.npy"
         wanted = Job(arm, self.source(arm), job.prompt, job.content, job.padding, job.seed)
         wanted = replace(wanted, reference=str(path), writes_reference=True)
@@ -120,10 +127,12 @@ class LocalRunner:
         if None in answers:
             return failure(MtpError("plain decoding gave no answer to an earlier turn"))
         try:
-            bandwidth = hardware.bandwidth_gb_s(entry.arm.threads, unit.profiled)
             job = self.job(unit, entry, [answer or "" for answer in answers])
+            if entry.arm.server and self.servers:
+                return self.servers.measure(job)
+            bandwidth = hardware.bandwidth_gb_s(entry.arm.threads, unit.profiled)
             if entry.reference:
-                job = replace(job, reference=self._reference(job, entry.reference))
+                job = replace(job, reference=self._reference(job, entry.reference, unit.pins))
             scored = {"quality_reference": entry.reference and entry.reference.names["family"]}
             return self.host(entry).measure(job) | {"bandwidth_gb_s": bandwidth} | scored
         except (MtpError, OSError, MemoryError) as error:

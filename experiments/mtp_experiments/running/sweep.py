@@ -13,11 +13,15 @@ import pandas as pd
 
 from mtp import MtpError, MtpWarning
 
-from ..planning.plan import Plan, Unit
+from ..analysis.scores import Scorer
+from ..planning.config_file import SCORE
+from ..planning.plan import Plan
+from ..planning.units import Entry, Unit
 from ..storage import results
 from ..storage.columns import KEY
 from .cluster import Cluster
 from .local import STOPPED, LocalRunner, Row
+from .servers.host import Launcher, Servers
 
 Runner = Callable[[Iterable[Unit], Callable[[Row], None]], None]
 
@@ -27,12 +31,18 @@ class Sweep:
     plan: Plan
     say: Callable[[str], None] = lambda text: None
     progress: Callable[[int, int], None] = lambda done, total: None
+    start_server: Launcher | None = None
+    one_server_at_a_time: bool = False
 
     def __post_init__(self) -> None:
         self.out: Path | None = None  # known once it runs
         self.config = self.plan.config
         self._said: set[str] = set()
         self._first_failure = ""
+        self._servers = Servers(self.config, self.start_server)
+        self._scorer = Scorer(self.config.score, self.plan.plugins.get(SCORE)) if self.config.score else None
+        if self._scorer:
+            self._scorer.check(prompt for some in self.plan.prompts.values() for prompt in some.values())
 
     @contextlib.contextmanager
     def _runner(self, scratch: Path) -> Iterator[tuple[Runner, float]]:
@@ -43,7 +53,8 @@ class Sweep:
                 yield cluster.run, cluster.memory_for_weights()
             return
         shutil.rmtree(scratch, ignore_errors=True)  # a killed run's
-        local = LocalRunner(scratch, "per arm" if config.fresh_process else "none", self.plan.plugins, self.say)
+        processes: Any = "per arm" if config.fresh_process else "none"
+        local = LocalRunner(scratch, processes, self.plan.plugins, self.say, self._servers)
 
         def run(units: Iterable[Unit], emit: Callable[[Row], None]) -> None:
             for unit in units:
@@ -57,6 +68,16 @@ class Sweep:
             self._said.add(text)
             warnings.warn(text, MtpWarning, stacklevel=2)
 
+    def _turns(self, memory: float) -> list[list[Entry]]:
+        """The groups of arms that run one after another. Within one, they are interleaved."""
+        turns, served = self.plan.turns_in_memory(memory), [entry for entry in self.plan.entries if entry.arm.server]
+        if len(turns) > 1:
+            self.say("the models do not fit in memory together, so they run one after another")
+        if not self.one_server_at_a_time:
+            return [turns[0] + served, *turns[1:]]
+        processes = dict.fromkeys(self._servers.process(entry.arm) for entry in served)
+        return turns + [[entry for entry in served if self._servers.process(entry.arm) == key] for key in processes]
+
     def _run_missing(self, folder: results.Folder) -> None:
         done: dict[Any, str] = {}
         if folder.has_trials:
@@ -69,10 +90,13 @@ class Sweep:
             return
         self.plan.check_siblings(self.say)
         folder.begin(self.plan.resolved, self.plan.prompt_files)
-        sitting = datetime.now(UTC).isoformat(timespec="milliseconds")
+        sitting = ""
 
         def emit(row: Row) -> None:
             nonlocal count
+            if row["status"] == "ok":
+                row |= self._scorer(row) if self._scorer else {}
+                done[tuple(row[key] for key in KEY)] = row["text"]
             folder.append(row | {"sitting": sitting})
             for text in row.get("warnings", ()):
                 self._warn_once(text)
@@ -84,11 +108,12 @@ class Sweep:
                 self.progress(count := count + 1, total)
 
         with self._runner(folder.path / results.SCRATCH) as (run, memory):
-            turns = self.plan.turns_in_memory(memory)
-            if len(turns) > 1:
-                self.say("the models do not fit in memory together, so they run one after another")
-            for resident in turns:
-                run(self.plan.units(resident, done), emit)
+            for resident in self._turns(memory):
+                waiting = {entry.arm for unit in self.plan.units(resident, done) for entry, _ in unit.missing}
+                if not sitting or self.one_server_at_a_time:
+                    sitting = datetime.now(UTC).isoformat(timespec="milliseconds")
+                with self._servers.running(entry.arm for entry in resident if entry.arm in waiting):
+                    run(self.plan.units(resident, done), emit)
 
     def run(self, finish: Callable[[Path, pd.DataFrame], None]) -> pd.DataFrame:
         """Runs it, and lets `finish` add files to its folder. A trial that fails is kept with its reason."""
@@ -105,6 +130,8 @@ class Sweep:
             if (trials.status == "failed").all():
                 folder.discard()
                 raise MtpError(f"every trial failed: {self._first_failure}")
+            folder.keep_labels(self.config.name, self.config.as_written()["tags"])
             finish(folder.path, trials)
-            folder.fold(finished=True)
+            is_served = trials.server.notna()  # such a failure may pass, so the same command should find this run
+            folder.fold(finished=not (is_served & (trials.status == "failed")).any())
         return trials

@@ -1,16 +1,16 @@
 """One trial: a job and a loaded model in, and what was measured out."""
 
 import warnings
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mtp import Model, load
-from mtp.engine.generation import Generation, decode_round
+from mtp import Model, Round, load
+from mtp.engine.generation import Generation
 from mtp.prompt_files import Content, PromptRecord
 from mtp.settings import DECODING, LOADING, only
+from mtp.speculation.paths import chain
 from mtp.speculation.registry import ROLES
 from mtp_kernels.backends import BACKENDS
 
@@ -20,8 +20,11 @@ from ..planning.config_file import Plugins
 from ..planning.prompt_sets import token_ids
 from . import hardware, untimed_passes
 from .failures import failure
+from .memories import Memories, Memory, drafters_copy
+from .token_pass import token_notes
+from .untimed_passes import run_beside
 
-_WARM_UP_TOKENS, _WARM_UP_PROMPT = 16, 64
+WARM_UP_TOKENS, _WARM_UP_PROMPT = 16, 64
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Job:
     seed: int
     record: int = 0  # depths, for the untimed passes
     calibrate: int = 0
+    leads: bool = True  # else those are run only if a deeper arm's cannot stand for its own
+    notes_tokens: bool = False
+    repeat: int = 0
+    trials_before: int = 0  # of its arm and repeat
     keep_pieces: bool = False
     companions: Sequence[PromptRecord] = ()  # the rest of its batch
     reference: str | None = None  # a file of logits to score against
@@ -46,12 +53,22 @@ def repeated_fourgrams(tokens: Sequence[int]) -> tuple[int, int]:
     return len(grams) - len(set(grams)), len(grams)
 
 
+def _wrong(finished: Round) -> Sequence[int]:
+    """The first line of drafts that the accepted ones lead to."""
+    parents, wrong = finished.parents or chain(len(finished.drafts)), []
+    node = finished.path[-1] if finished.accepted else -1
+    while node in parents:
+        wrong.append(finished.drafts[node := parents.index(node)])
+    # A drafted stop token ends its round without counting as accepted, but it was not wrong.
+    return () if wrong[:1] == [finished.tokens[-1]] else wrong
+
+
 def _outputs(model: Model, generation: Generation, keep_pieces: bool) -> dict[str, Any]:
     result, ops, rounds = generation.result(), model.ops, generation.rounds
     row = asdict(result) | dict(
         zip(("repeated_4grams", "all_4grams"), repeated_fourgrams(result.token_ids), strict=True)
     )
-    del row["policy"]
+    del row["policy"], row["lossy"]
     row |= {
         "checkpoint_digest": model.checkpoint.digest,
         "threads": ops.threads,
@@ -65,26 +82,18 @@ def _outputs(model: Model, generation: Generation, keep_pieces: bool) -> dict[st
         row[cost] = None if ops.lazy else sum(getattr(finished, cost) or 0 for finished in rounds)
     for phase, spent in generation.costs.items():
         row |= {f"phase_{phase}_s": spent.seconds, f"phase_{phase}_bytes": spent.bytes}
-    if keep_pieces and (tokenizer := model.checkpoint.tokenizer):
-        # A drafted stop token ends its round without counting as accepted, but it was not wrong.
-        unused = ((r.drafts[r.accepted :], r.tokens[-1:]) for r in rounds)
-        rejected = [tokenizer.decode(drafts if drafts[:1] != last else ()) for drafts, last in unused]
+    if result.round_parents:
+        row["round_judged"] = [finished.judged for finished in rounds]
+        paths = ((set(finished.path), len(finished.drafts)) for finished in rounds)
+        row["draft_accepted"] = [index in path for path, count in paths for index in range(count)]
+    if result.drafted and (tokenizer := model.tokenizer):
+        drafts = [token for finished in rounds for token in finished.drafts]
+        texts = {token: tokenizer.token_bytes(token).decode(errors="backslashreplace") for token in set(drafts)}
+        row["draft_texts"] = [texts[token] for token in drafts]
+    if keep_pieces and (tokenizer := model.tokenizer):
+        rejected = [tokenizer.decode(_wrong(finished)) for finished in rounds]
         row |= {"pieces": tokenizer.token_texts(result.token_ids), "round_rejected": rejected}
     return row
-
-
-def _run_beside(generation: Generation, companions: Sequence[Generation]) -> int:
-    """Decodes it in a batch with its companions. Returns the tokens that those decoded meanwhile."""
-    batch = [generation, *companions]
-    with generation.model.ops.running():
-        for each in batch:
-            deque(each.prefill(), 0)
-        with generation.profiled():
-            while not generation.done:
-                decode_round([each for each in batch if not each.done])
-                for each in batch:
-                    each.raise_failure()
-    return sum(len(each.token_ids) - 1 for each in companions)
 
 
 class Host:
@@ -94,7 +103,7 @@ class Host:
         self._plugins = plugins
         self._model: Model | None = None
         self._warm: set[Arm] = set()
-        self._learnt: dict[Arm, dict[Any, Any]] = {}  # so that no arm's `auto` learns from another's
+        self._memories = Memories()
 
     def model(self, job: Job) -> Model:
         if self._model is None:
@@ -109,52 +118,72 @@ class Host:
     def prompt_ids(self, job: Job) -> list[int]:
         return token_ids(self.model(job).checkpoint, job.arm, job.prompt, job.content, job.padding)
 
-    def generation(self, job: Job, ids: list[int], **changes: Any) -> Generation:
+    def generation(self, job: Job, ids: list[int], memory: Memory | None = None, **changes: Any) -> Generation:
+        """A sequence of the job's arm. Without a memory, its drafter starts empty, and what it learns is lost."""
         arm = job.arm
         options: Any = only(DECODING, vars(arm)) | {"seed": job.seed}
         options |= {role: self._plugins.get(f"{role}:{options[role]}", options[role]) for role in ROLES}
-        self.model(job).lasting = self._learnt.setdefault(arm, {})
+        self.model(job).lasting = self._memories.empty(arm) if memory is None else memory
         return Generation(self.model(job), ids, **options | changes)
 
-    def _companions(self, job: Job) -> list[Generation]:
-        """The rest of its batch. They go on past their stop tokens, so that the batch stays full."""
+    def _batch(self, job: Job, ids: list[int], memory: Memory, **changes: Any) -> list[Generation]:
+        """Its sequence and the rest of its batch. Those go on past their stop tokens, so that the batch stays full."""
         checkpoint, arm = self.model(job).checkpoint, job.arm
-        endless = {"ignore_eos": True, "max_tokens": arm.max_tokens * (arm.block_size or 1)}
+        endless = {"ignore_eos": True, "max_tokens": arm.max_tokens * changes.get("block_size", arm.block_size)}
         prompts = (token_ids(checkpoint, arm, prompt, prompt.content, job.padding) for prompt in job.companions)
-        return [self.generation(job, ids, seed=job.seed + at, **endless) for at, ids in enumerate(prompts, 1)]
+        # Their answers are later trials' too, so they must not teach the memory.
+        rest = [self.generation(job, p, seed=job.seed + at, **changes | endless) for at, p in enumerate(prompts, 1)]
+        return [self.generation(job, ids, memory, **changes), *rest]
+
+    def _untimed(self, job: Job, ids: list[int], memory: Memory, timed: Generation, own_depth: bool) -> dict[str, Any]:
+        """The passes that follow a trial. Each starts from the memory that the trial started from."""
+        model, arm, row = self.model(job), job.arm, dict[str, Any]()
+
+        def start(**changes: Any) -> Generation:
+            return self.generation(job, ids, drafters_copy(memory, model), **changes)
+
+        def start_batch(**changes: Any) -> list[Generation]:
+            return self._batch(job, ids, drafters_copy(memory, model), **changes)
+
+        if job.reference:
+            row |= quality.against_reference(model, Path(job.reference))
+        if job.notes_tokens:
+            row |= token_notes(start, timed.token_ids[0], timed.rounds)
+        if job.record and (job.leads or own_depth):
+            row |= untimed_passes.trace(model, start, arm.block_size - 1 if own_depth else job.record)
+        if job.calibrate and (job.leads or own_depth):
+            depth = arm.block_size - 1 if own_depth else job.calibrate
+            row |= untimed_passes.calibration(model, start_batch, depth, arm.max_tokens, job.seed, bool(arm.tree_nodes))
+        return row
 
     def _measure(self, job: Job) -> dict[str, Any]:
         model, ids, arm = self.model(job), self.prompt_ids(job), job.arm
-
-        def start(**changes: Any) -> Generation:
-            return self.generation(job, ids, **changes)
-
         if job.reference and job.writes_reference:
-            answer = start(max_tokens=min(arm.max_tokens, quality.MOST_TOKENS)).run().token_ids
+            answer = self.generation(job, ids, max_tokens=min(arm.max_tokens, quality.MOST_TOKENS)).run().token_ids
             quality.write_reference(model, ids, answer, Path(job.reference))
             return {"status": "ok"}
         if arm not in self._warm:
-            tokens = min(_WARM_UP_TOKENS, arm.max_tokens)
+            tokens = min(WARM_UP_TOKENS, arm.max_tokens)
             self.generation(job, ids[-_WARM_UP_PROMPT:], max_tokens=tokens, ignore_eos=True).run()
             self._warm.add(arm)
-        generation, companions, ops = start(), self._companions(job), model.ops
+        memory, seen = self._memories.of(arm, job.repeat), self._memories.trials
+        before = drafters_copy(memory, model) if job.record or job.calibrate or job.notes_tokens else {}
+        (generation, *companions), ops = self._batch(job, ids, memory), model.ops
+        own_depth = bool(arm.tree_nodes or (generation.drafter and not generation.drafter.drafts_are_prefixes))
         ops.take_peak_bytes()
         with hardware.watching() as watched:
-            beside = _run_beside(generation, companions)
-        peak = ops.take_peak_bytes()
+            beside = run_beside(generation, companions)
+        peak, remembers = ops.take_peak_bytes(), len(memory) > len(self._memories.empty(arm))
         row = {"status": "ok", **_outputs(model, generation, job.keep_pieces), **watched}
-        row["peak_mlx_mb"] = None if peak is None else peak / 1e6
-        row["companion_tokens"] = beside
+        row |= {"peak_mlx_mb": None if peak is None else peak / 1e6, "companion_tokens": beside}
+        row |= {"own_depth": own_depth, "remembers": remembers}
+        row["memory_lost"] = remembers and seen[arm, job.repeat] != job.trials_before
+        seen[arm, job.repeat] += 1
         if beside:
             row["decode_tok_s"] += beside / row["decode_s"]
-        del generation, companions
-        if job.reference:
-            row |= quality.against_reference(model, Path(job.reference))
-        if job.record:
-            row |= untimed_passes.trace(model, start, job.record)
-        if job.calibrate:
-            row |= untimed_passes.calibration(model, start, job.calibrate, arm.max_tokens, job.seed)
-        return row
+        del companions
+        generation.release()
+        return row | self._untimed(job, ids, before, generation, own_depth)
 
     def measure(self, job: Job) -> dict[str, Any]:
         """The job's row. A failure is a result too, and `warnings` is for the caller to pass on."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -9,7 +10,7 @@ from mtp_kernels.ops import PHASES
 
 from ..axes import ARM_SETTINGS
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 KEY = ["arm", "prompt_index", "turn", "repeat"]
 PROFILED = (*PHASES, "rollback", "disk", "python")
 UNTIMED = "no token followed the first, so there is no decoding to time"
@@ -17,19 +18,27 @@ _OF_SETTINGS = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.
 _TYPES = {
     pa.int64(): """format_version arm_index prompt_index turn repeat seed rounds drafted accepted dropped
         repeated_4grams all_4grams distinct_experts cores trace_depth companion_tokens expert_slots expert_hits
-        expert_misses expert_bytes prefill_expert_bytes quality_tokens """
+        expert_misses expert_bytes prefill_expert_bytes quality_tokens trace_nodes
+        prompt_tokens completion_tokens cached_tokens drafting_rounds load_tokens """
     + " ".join(f"phase_{phase}_bytes" for phase in PROFILED),
     pa.string(): """arm baseline family status reason excluded category prompt simd text stop_reason checkpoint_digest
         mtp_bench_version versions machine system host worker sitting kv_type_used quality_reference
-        record_id reference fields traceback""",
-    pa.bool_(): "synthetic shortlisted",
+        record_id reference fields traceback rival model_commit scorer
+        server_dialect server_model server_version server_note""",
+    pa.bool_(): "synthetic shortlisted lossy own_depth remembers memory_lost",
     pa.float64(): """started prefill_s decode_s decode_tok_s draft_s verify_s rollback_s peak_rss_mb peak_mlx_mb
-        memory_gb bandwidth_gb_s load other_cores expert_hit_rate expert_wait_s kl top1_agreement """
+        memory_gb bandwidth_gb_s load other_cores expert_hit_rate expert_wait_s kl top1_agreement score
+        cost_other_cores server_tok_s server_prefill_s load_s """
     + " ".join(f"phase_{phase}_s" for phase in PROFILED),
-    pa.list_(pa.int64()): "prompt_ids token_ids round_drafted round_accepted trace_tokens cost_block",
-    pa.list_(pa.float64()): "round_s cost_s cost_draft_s cost_verify_s cost_rollback_s cost_experts cost_wait_s",
-    pa.list_(pa.string()): "pieces round_rejected",
-    pa.list_(pa.list_(pa.int64())): "round_drafts trace_drafts",
+    pa.list_(pa.int64()): """prompt_ids token_ids round_drafted round_accepted round_judged trace_tokens cost_block
+        accepted_at progress_tokens progress_rounds""",
+    pa.list_(pa.float64()): """round_s cost_s cost_draft_s cost_verify_s cost_rollback_s cost_experts cost_wait_s
+        progress_s load_ttft_s load_tpot_s""",
+    pa.list_(pa.float32()): """draft_confidence draft_probability draft_entropy token_regret token_probability
+        token_draft_probability""",
+    pa.list_(pa.bool_()): "draft_accepted",
+    pa.list_(pa.string()): "pieces round_rejected draft_texts remarks",
+    pa.list_(pa.list_(pa.int64())): "round_drafts round_parents trace_drafts trace_parents",
     pa.list_(pa.list_(pa.float64())): "trace_confidences",
 }
 SCHEMA = pa.schema(
@@ -49,6 +58,25 @@ _NOTHING: dict[str, Any] = {
 
 def as_table(rows: list[dict[str, Any]]) -> Any:
     return pa.Table.from_pylist([_NOTHING | row for row in rows], SCHEMA)
+
+
+def with_baselines(trials: pd.DataFrame) -> pd.DataFrame:
+    """Adds what each trial is paired with, so that any rows can be summarized without their baselines' rows."""
+    place = ["model", "baseline", *KEY[1:]]
+    plain = trials[(trials.arm == trials.baseline) & (trials.status == "ok")].drop_duplicates(place)
+    plain = plain.assign(decode_tok_s=plain.decode_tok_s.where(plain.excluded.isna()), found=True)
+    own = ["found", "decode_tok_s", "token_ids", "text", "score", "sitting"]
+    paired = trials[place].merge(plain[[*place, *own]], how="left", on=place).set_index(trials.index)
+    outputs = zip(trials.server.notna(), trials.text, paired.text, trials.token_ids, paired.token_ids, strict=True)
+    same = [a == b if is_served else np.array_equal(ids, others) for is_served, a, b, ids, others in outputs]
+    found = {
+        "baseline_tok_s": paired.decode_tok_s,
+        "baseline_score": paired.score,
+        "same_as_baseline": pd.Series(same, trials.index, float),
+        "apart_from_baseline": paired.sitting.notna() & (paired.sitting != trials.sitting),
+    }
+    columns = {name: new.astype(float).where(paired.found.notna(), trials.get(name)) for name, new in found.items()}
+    return pd.concat([trials.drop(columns=list(columns), errors="ignore"), pd.DataFrame(columns).astype(float)], axis=1)
 
 
 def exclusions(trials: pd.DataFrame) -> list[str | None]:

@@ -40,7 +40,7 @@ def upgraded(trials: pd.DataFrame) -> pd.DataFrame:
         used = trials.dtype.map(lambda dtype: str(KvTypes(dtype, dtype)))
         filled["kv_type_used"] = used.where(before_kv_types, trials.kv_type_used)
     defaults = {name: setting.default for name, setting in ARM_SETTINGS.items() if setting.default is not None}
-    for name, default in (defaults | {"companion_tokens": 0}).items():
+    for name, default in (defaults | {"companion_tokens": 0, "lossy": False, "own_depth": False}).items():
         if (gaps := trials[name].isna() & (later | (name not in _UNKNOWN_IN_FORMAT_1))).any():
             column = trials[name].astype(object).mask(gaps, default)
             filled[name] = column if column.isna().any() else column.astype(type(default))

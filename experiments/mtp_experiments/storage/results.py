@@ -18,9 +18,9 @@ import pyarrow.parquet as pq
 import yaml
 
 from mtp import MtpError
-from mtp_runtime.files import read_json, replacing, write_json
+from mtp_runtime.files import read_json, read_text, replacing, write_json
 
-from .columns import FORMAT_VERSION, KEY, SCHEMA, as_table, exclusions
+from .columns import FORMAT_VERSION, KEY, SCHEMA, as_table, exclusions, with_baselines
 from .migrations import upgraded
 
 TRIALS, JOURNAL, CONFIG, STATE = "trials.parquet", "journal.jsonl", "config.yaml", "run.json"
@@ -65,7 +65,8 @@ def load_trials(run: str | os.PathLike[str], without: Collection[str] = ()) -> p
     path = Path(run, TRIALS) if folder else Path(run)
     try:
         old = path.exists() and "arm" not in pq.read_schema(path).names
-        return upgraded(_table(path, Path(run, JOURNAL) if folder else None, () if old else without).to_pandas())
+        table = _table(path, Path(run, JOURNAL) if folder else None, () if old else without)
+        return with_baselines(upgraded(table.to_pandas()))
     except (OSError, LookupError, TypeError, AttributeError, pa.ArrowException) as error:
         cause = "there is no such file" if isinstance(error, FileNotFoundError) else f"{error!s:.120}"
         raise MtpError(f"{path} is not a run's trials ({cause}); give the folder that mtp-bench wrote") from error
@@ -74,6 +75,22 @@ def load_trials(run: str | os.PathLike[str], without: Collection[str] = ()) -> p
 def read_trials(run: str | os.PathLike[str]) -> pd.DataFrame:
     """A run's trials, a row each, from its folder or its `trials.parquet`. The run may be unfinished."""
     return load_trials(run)
+
+
+def saved_config(run: Path) -> dict[str, Any]:
+    """The config that a run wrote, unchecked. It is empty if there is none."""
+    with contextlib.suppress(MtpError, yaml.YAMLError, ValueError, RecursionError):
+        if isinstance(config := yaml.safe_load(read_text((run if run.is_dir() else run.parent) / CONFIG)), dict):
+            return config
+    return {}
+
+
+def name_and_tags(run: Path) -> tuple[str, list[str]]:
+    """A run's name, which is its folder's unless it was given one, and its tags."""
+    config, folder = saved_config(run), (run if run.is_dir() else run.parent).resolve()
+    name, tags = config.get("name"), config.get("tags")
+    words = [tag for tag in (tags if isinstance(tags, list) else [tags]) if isinstance(tag, str)]
+    return name if isinstance(name, str) else folder.name, words
 
 
 class Folder:
@@ -94,8 +111,8 @@ class Folder:
             write_json(path, {"format_version": _STATE_VERSION, "finished": finished, "identity": self._identity})
 
     def begin(self, config: dict[str, Any], prompt_files: Mapping[str, bytes]) -> None:
-        """Writes what repeats the run: its config, and the prompts that have no other file."""
-        for name in (STATE, CONFIG, TRIALS, PLOT, SPEEDUP_PLOT, *prompt_files):
+        """Writes what repeats the run: its config and its prompts."""
+        for name in (STATE, CONFIG, TRIALS, PLOT, SPEEDUP_PLOT):
             for leftover in self.path.glob(f".{name}.partial-*"):  # of a run that was killed while writing
                 shutil.rmtree(leftover, ignore_errors=True)
         self._write_state(finished=False)
@@ -103,8 +120,18 @@ class Folder:
         for name in self._added:
             with replacing(self.path / name) as path:
                 path.write_bytes(prompt_files[name])
+        before = saved_config(self.path)
+        self._write_config(config | {key: config.get(key) or before.get(key) for key in ("name", "tags")})
+
+    def _write_config(self, config: dict[str, Any]) -> None:
         with replacing(self.path / CONFIG) as path:
             path.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+
+    def keep_labels(self, name: str | None, tags: Any) -> None:
+        """Sets the saved config's name and tags, where they are given."""
+        saved, given = saved_config(self.path), {k: v for k, v in {"name": name, "tags": tags}.items() if v}
+        if saved and saved | given != saved:
+            self._write_config(saved | given)
 
     def append(self, row: dict[str, Any]) -> None:
         known = {"format_version": FORMAT_VERSION} | {name: row[name] for name in SCHEMA.names if name in row}
@@ -141,8 +168,9 @@ class Folder:
         """Removes a run that has nothing to keep."""
         for name in (STATE, CONFIG, JOURNAL, TRIALS, _LOCK, *self._added):
             (self.path / name).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            self.path.rmdir()
+        for folder in (*(parent for name in self._added for parent in Path(name).parents[:-1]), Path()):
+            with contextlib.suppress(OSError):
+                (self.path / folder).rmdir()
 
 
 @contextlib.contextmanager

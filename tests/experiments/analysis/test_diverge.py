@@ -45,7 +45,7 @@ def test_a_broken_rollback_is_a_bug_in_the_right_layer(tiny_sweep, monkeypatch, 
 
 
 def test_a_verifier_that_accepts_anything_is_a_bug(command, tiny_sweep, monkeypatch):
-    monkeypatch.setattr(acceptors, "matching", lambda drafts, choices: [*drafts, choices[-1]])
+    monkeypatch.setattr(acceptors, "matching", lambda drafts, choices, parents: [*drafts, choices[-1]])
     outcome = command("mtp-bench", "diverge", *as_flags(tiny_sweep))
     assert outcome.status == 1 and "not the one that its own logits choose" in outcome.out
 

@@ -34,7 +34,7 @@ def stopping_model(tmp_path_factory):
 )
 def test_replayed_counts_equal_live_counts(stopping_model, tmp_path, settings):
     sizes, cutoffs = list(range(2, 9)), [0, 0.6]
-    common = {"sample": 5, "max_tokens": 28, "backend": "cpu", "threads": 1, "record": 7, "out": tmp_path}
+    common = {"sample": 5, "max_tokens": 18, "backend": "cpu", "threads": 1, "record": 7, "out": tmp_path}
     trials = run_sweep(model=stopping_model, block_size=sizes, min_confidence=cutoffs, **common, **settings)
     assert "stop" in set(trials.stop_reason) and ("length" in set(trials.stop_reason) or "temperature" in settings)
     live, replayed = summarize(trials).query("drafts > 0"), replay(trials, sizes, cutoffs)

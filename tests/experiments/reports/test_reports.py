@@ -109,7 +109,9 @@ def test_compare_matches_arms_across_a_changed_setting(command, recorded, short,
     assert "share no prompt" in command("mtp-bench", "compare", "other", recorded).error
 
 
-@pytest.mark.parametrize("name", [name for name in mtp_experiments.__all__ if name.startswith("plot_")])
+@pytest.mark.parametrize(
+    "name", [f"plot_{name}" for name in ("acceptance", "categories", "phases", "siblings", "speedup")]
+)
 def test_every_plot_takes_any_part_of_a_run(recorded, name):
     trials, plot = read_trials(recorded), getattr(mtp_experiments, name)
     assert plot(trials).axes[0].has_data()

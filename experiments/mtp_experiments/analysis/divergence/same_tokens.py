@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from mtp import Draft
-from mtp.engine.acceptors import Scores, Verdict, matching
+from mtp.engine.acceptors import Scores, Verdict
 from mtp.engine.generation import Generation
+from mtp.speculation.contracts import parents_of
+from mtp.speculation.paths import path_to
 from mtp_kernels.ops import Array
 from mtp_runtime.target import Target
 
@@ -32,9 +34,10 @@ class _Scripted:
         def read() -> tuple[list[int], list[int]]:
             ids = ops.read_tokens(outcome)
             drafted, own = ids[1 : len(drafts) + 1], ids[len(drafts) + 1 :]
-            tokens = matching(drafted, self.script[self.emitted :])
+            path = path_to(self.script[self.emitted : -1], drafted, parents_of(drafts))
+            tokens = list(self.script[self.emitted : self.emitted + len(path) + 1])
             self.emitted += len(tokens)
-            self.agreed += sum(token == choice for token, choice in zip(tokens, own, strict=False))
+            self.agreed += sum(token == own[node + 1] for token, node in zip(tokens, (-1, *path), strict=True))
             return drafted, tokens
 
         return Verdict(read)

@@ -1,0 +1,1 @@
+"""Arms that an outside server runs, through OpenAI's routes."""
