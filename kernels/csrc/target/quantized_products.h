@@ -9,12 +9,14 @@ void multiply_quantized(const Matrix& w, int64_t begin, int64_t end, const void*
     if (count <= kMostDirect) {
       unroll<kMostDirect + 1, 1, 1>([&](auto inputs) MTP_LAMBDA {
         constexpr int kInputs = decltype(inputs)::value;
-        constexpr int kRows = Format::kSharesInputs && kInputs > 1 && kInputs <= 4 ? kDirectRows : 1;
+        constexpr int kRows = Format::kSharesInputs && kInputs <= 4 ? kDirectRows : 1;
         if (count != kInputs) return;
+        if (kRows > 1 && kInputs == 1 && !kFetchesFar) return;  // sharing one input was timed only on AMD
         const int64_t stop = kRows > 1 ? whole_fours<Format>(w, begin, end) : end;
         multiply_directly<Format, kInputs, kRows>(w, begin, stop, x, out, count);
         begin = stop;
       });
+      // What is left goes one row and one input at a time.
       for (int i = 0; begin < end && i < count; ++i) multiply_directly<Format, 1>(w, begin, end, x + i, out + i, 1);
       return;
     }
