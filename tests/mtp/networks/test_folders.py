@@ -1,6 +1,10 @@
 """The folders of those heads: what is read from them, what is refused, and converting and probing them."""
 
+import contextlib
+import copy
 import json
+import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +13,9 @@ import torch
 
 import mtp
 import tiny
-from mtp.model import resolve
+from mtp.head import make_head
+from mtp.model import instantiate, resolve
+from mtp.predictors import predictor_of
 from mtp_runtime.keys import Keys
 from mtp_runtime.read.drafter_folder import read_design
 from mtp_runtime.read.opening import open_checkpoint
@@ -137,3 +143,26 @@ def test_the_bundled_heads_accept_and_the_probe_finds_their_taps(command, tmp_pa
         "verdict"
     ]
     assert verdict.startswith("another wiring") and verdict.endswith("use --head-wiring taps=1+3+6")
+
+
+def test_a_damaged_config_is_refused_or_runs(tiny_model, head_folder, tmp_path, fuzz_cases):
+    chance, trunk = random.Random(0), open_checkpoint(tiny_model())
+    target = instantiate(trunk, backend="cpu", threads=1).target
+    hidden = target.forward(target.ops.tokens([5, 6]), target.new_state(), tapped=range(4))
+    values = [None, True, False, 0, 1, 2, -1, 2**40, 0.5, float("nan"), "", "x", [], [1], [[0]], [0.5, 1], {}, {"a": 1}]
+    others = ["causal", "use_swa", "sliding_window", "layer_types", "dflash_config", "eagle_config", "mtp_bench"]
+    for name in CONFIGS:
+        shutil.copytree(head_folder(name), tmp_path / name)
+    ran = 0
+    for _ in range(fuzz_cases):
+        name = chance.choice(list(CONFIGS))
+        config = copy.deepcopy(CONFIGS[name])
+        section = chance.choice([config, *(value for value in config.values() if isinstance(value, dict))])
+        section[chance.choice([*section, *others])] = chance.choice(values)
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+        with contextlib.suppress(mtp.MtpError):
+            predictor = predictor_of(make_head(target, open_checkpoint(tiny_model(), tmp_path / name).head))
+            predictor.read([5, 6, 7], [hidden])
+            assert np.isfinite(predictor.predict().logits()[1]).all(), config
+            ran += 1
+    assert 0 < ran < fuzz_cases
