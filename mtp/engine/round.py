@@ -38,4 +38,4 @@ def play_round(batch: Sequence[Decoding]) -> list[Round | None]:
     for sequence, verified in passes.items():
         sequence.emit(verified)
         timer.drafted(sequence)
-    return [sequence.conclude(passes[sequence], timer.times(sequence)) for sequence in batch]
+    return [each.conclude(passes[each], timer.times(each, ahead.is_steady(each, passes[each]))) for each in batch]

@@ -34,10 +34,11 @@ class RoundTimer:
             self._target.ops.finish((), sequence.state.layers)
         self._charge("rollback_s", [sequence])
 
-    def times(self, sequence: Decoding) -> dict[str, Any]:
+    def times(self, sequence: Decoding, steady: bool = True) -> dict[str, Any]:
         """Its fields of `Round`. Around lazy work a clock measures nothing, unless the host has read the drafts."""
         phases, traffic = self._phases[sequence], self._target.traffic()
         if not sequence.timed:
             phases = {"draft_s": phases["draft_s"]} if sequence.policy.reads_confidence else {}
         wait_s = traffic.wait_s - self._traffic.wait_s if traffic and self._traffic else None
-        return phases | {"seconds": self._last - self._began, "wait_s": wait_s, "batch_size": len(self._phases)}
+        seconds = self._last - self._began
+        return phases | {"seconds": seconds, "wait_s": wait_s, "batch_size": len(self._phases), "steady": steady}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from .contracts import DepthPolicy, Round
-from .round_costs import RoundCosts
+from .round_costs import RoundCosts, Yardstick
 
 _BINS = 10  # of path confidence, each half the one before
 _FALL = 0.85  # of a draft's chance, from one to the next
@@ -19,19 +19,19 @@ class AutoTree(DepthPolicy):
 
     reads_confidence = True
     outlasts_sequence = True
-    _LONGEST_PAUSE, _PLAIN_EVERY, _TRIAL = 64, 64, 8  # rounds
+    _LONGEST_PAUSE, _TRIAL = 64, 8  # rounds
 
     def __init__(self, most: int) -> None:
         super().__init__(most)
-        self._costs = RoundCosts(most, slope=0.08)
+        self._costs, self._yardstick = RoundCosts(most, slope=0.08), Yardstick()
         self._promised, self._accepted = [0.0] * _BINS, [0.0] * _BINS
         self._tokens, self._steps = 9.0, 6.0  # fading totals of the rounds with drafts, whose ratio is the speed-up
-        self._rounds = self._resting = self._tried = 0
+        self._resting = self._tried = 0
         self._pause = 8
 
     @property
     def rests_next_round(self) -> bool:
-        return self._resting > 1
+        return max(self._resting, self._yardstick.left) > 1
 
     @property
     def _price(self) -> float:
@@ -57,14 +57,14 @@ class AutoTree(DepthPolicy):
 
     def depth(self, confidences: Sequence[float]) -> int:
         if not (made := len(confidences)):
-            is_yardstick = self._rounds in (1, 4) or self._rounds % self._PLAIN_EVERY == self._PLAIN_EVERY - 1
-            return int(not (is_yardstick or self._resting))
+            return int(not (self._yardstick.left or self._resting))
         return made + 1 if made == 1 or self._pays(made, self._chance(confidences[-1])) else made - 1
 
     def observe(self, finished: Round) -> None:
         costs, count = self._costs, len(finished.drafts)
-        self._rounds += 1
-        if finished.batch_size == 1 and self._resting < 2:  # a shared round's time is mostly the other sequences'
+        self._yardstick.observe(finished)
+        # A shared round's time is mostly the other sequences'. Of a pause, the last steady round is enough.
+        if finished.batch_size == 1 and self._resting < 2 + self._yardstick.overlaps:
             costs.learn(finished, after_pause=not self._tried)
         self._resting = max(0, self._resting - 1)
         if not count:

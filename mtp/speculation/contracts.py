@@ -14,6 +14,7 @@ from mtp_runtime.layers import Hidden
 
 from ..model import Model
 from ..predictors import Prediction
+from .on_device import DeviceSampling
 from .paths import chain, lineages, path_to
 from .sampling import Distribution, Randomness, Sampler, all_ids, softmax_weights
 
@@ -39,6 +40,7 @@ class Round:
     wait_s: float | None = None  # for streamed experts; it is part of the times above
     batch_size: int = 1  # the sequences in the pass; they share `seconds`, `verify_s`, the experts and the wait
     parents: tuple[int, ...] = ()  # of the drafts, if they branch
+    steady: bool = True  # if not, it has no drafts, and is at an end of a run of passes that a lazy back end overlaps
 
     @property
     def accepted(self) -> int:
@@ -112,6 +114,8 @@ class Context:
         self._ops, self._layers = ops, layers
         self._sampler = sampler
         self._only_argmax = sampler.is_argmax and not reads_confidence  # so no logits need be read
+        stays = ops.sampler and not (reads_confidence or sampler.constraints)
+        self._on_device = DeviceSampling(ops, sampler) if stays else None
 
     def hidden(self, layer: int | None = None) -> Floats:
         """The target's newly committed rows. The last one led to `tokens[-1]`.
@@ -163,9 +167,13 @@ class Context:
             left = Distribution(left.ids, rest / (rest.sum() or 1))
 
     def choose(self, prediction: Prediction, after: Sequence[int] = ()) -> Draft:
-        """As `sample`, from a `Predictor`. A greedy draft whose confidence nobody reads stays on the device."""
+        """As `sample`, from a `Predictor`. A draft whose confidence nobody reads may stay on the device."""
         if self._only_argmax:
             return DeviceDraft(prediction.best())
+        if self._on_device and prediction.on_device:
+            whole = self._on_device.steps.widened(*prediction.on_device(), self.vocabulary)
+            token, distribution = self._on_device.draw(whole, after)
+            return DeviceDraft(token, distribution=distribution)
         ids, logits = prediction.logits()
         return self.sample(logits, after, ids)
 

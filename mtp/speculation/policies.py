@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .auto_tree import AutoTree
 from .contracts import DepthPolicy, Round
-from .round_costs import RoundCosts
+from .round_costs import RoundCosts, Yardstick
 
 AUTO_BLOCK_SIZE = 8  # the largest block that `auto` tries
 _BINS = 8
@@ -94,13 +94,14 @@ class Auto(DepthPolicy):
 
     reads_confidence = True
     outlasts_sequence = True  # costs belong to the model and the machine
-    _LONGEST_PAUSE, _PLAIN_EVERY = 32, 64  # rounds
+    _LONGEST_PAUSE = 32  # rounds
     _PROBING = 0.015  # the share of the time that probes may lose
     _TOLERANCE = 0.04  # tokens that a round may seem to lose; near break-even, only drafting shows which way it is
 
     def __init__(self, most: int) -> None:
         super().__init__(most)
         self._costs, self._odds, self._detours = RoundCosts(most), _Odds(), _Detours(most)
+        self._yardstick = Yardstick()
         self._tokens = self._steps = 8.0  # fading totals, whose ratio is the speed-up
         self._rounds = self._idle = self._detour = 0
         self._pause = 2
@@ -110,8 +111,12 @@ class Auto(DepthPolicy):
         return AutoTree(self.most)
 
     @property
-    def rests_next_round(self) -> bool:
+    def _pausing(self) -> bool:
         return not self._worthwhile and self._idle + 1 < self._pause
+
+    @property
+    def rests_next_round(self) -> bool:
+        return self._pausing or self._yardstick.left > 1
 
     @property
     def _price(self) -> float:
@@ -137,12 +142,12 @@ class Auto(DepthPolicy):
         return kept - self._price * self._costs.draft
 
     def depth(self, confidences: Sequence[float]) -> int:
+        if self._yardstick.left:
+            return 0
         if self._detour:
             return self._detour
         made = len(confidences)
         if not made:
-            if self._rounds in (1, 4) or self._rounds % self._PLAIN_EVERY == self._PLAIN_EVERY - 1:
-                return 0  # the yardstick
             return int(self._worthwhile or self._idle >= self._pause)
         survival = math.prod(self._odds.chances[self._odds.bin(confidence)] for confidence in confidences)
         if self._gain(made, survival) <= 0:
@@ -151,11 +156,12 @@ class Auto(DepthPolicy):
 
     def observe(self, finished: Round) -> None:
         self._rounds += 1
+        self._yardstick.observe(finished)
         costs, made, paused = self._costs, len(finished.confidences), self._idle
         self._idle = 0 if made else self._idle + 1
         self._detour = self._detours.after(len(finished.drafts) if finished.batch_size == 1 else 0, self._rounds)
-        if self._idle > 1 and self.rests_next_round:
-            return  # nothing is decided until the next probe
+        if self._idle > 1 + self._yardstick.overlaps and self._pausing:
+            return  # it has had a steady round, and nothing is decided until the next probe
         if finished.batch_size == 1:  # a shared round's time is mostly the other sequences'
             costs.learn(finished, paused > 0)
         self._tokens = 0.98 * self._tokens + len(finished.tokens)

@@ -9,6 +9,29 @@ import numpy as np
 from .contracts import Round
 
 
+class Yardstick:
+    """When a policy must decode plainly, to time a plain step as it really runs.
+
+    Where passes overlap, that takes three rounds, as only the middle one is steady.
+    """
+
+    _EVERY, _OVERLAPPED = 64, 3  # rounds
+
+    def __init__(self) -> None:
+        self.overlaps = False
+        self.left = 0  # plain rounds, counting the one that is next to be observed
+        self._rounds = 0
+
+    def observe(self, finished: Round) -> None:
+        self._rounds += 1
+        if not (finished.steady or self.overlaps):
+            self.overlaps, self.left = True, self._OVERLAPPED
+        elif self._rounds in (1, 4) or self._rounds % self._EVERY == self._EVERY - 1:
+            self.left = self._OVERLAPPED if self.overlaps else 1
+        else:
+            self.left = max(0, self.left - 1)
+
+
 class RoundCosts:
     """What verifying k drafts costs, in plain steps, on a machine whose speed drifts.
 
@@ -36,6 +59,8 @@ class RoundCosts:
 
     def learn(self, finished: Round, after_pause: bool) -> None:
         """Takes in a round's times. After a pause the drafter has rows to catch up on, so its time is only a bound."""
+        if not finished.steady:
+            return
         depth, drafting = len(finished.drafts), finished.draft_s or 0
         self._variance += self._drift
         entries = [0, depth] if depth else [0]

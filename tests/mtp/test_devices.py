@@ -6,6 +6,7 @@ import pytest
 
 import mtp
 from environment import needs_mlx
+from mtp_experiments import run_sweep
 from mtp_kernels.backends import BACKENDS
 from mtp_runtime.footprint import expansion_notice, weight_bytes
 from mtp_runtime.read.opening import open_checkpoint
@@ -16,11 +17,12 @@ pytestmark = needs_mlx
 @pytest.fixture
 def on_a_mac(monkeypatch):
     """Makes mlx the default, and returns a function that sets what its GPU keeps resident."""
-    monkeypatch.setattr("mtp.model.choose_backend", lambda name, device=None: name or "mlx")
+    for module in ("mtp.model", "mtp_experiments.planning.arms"):
+        monkeypatch.setattr(f"{module}.choose_backend", lambda name, device=None: name or "mlx")
     return lambda room: monkeypatch.setattr("mtp_kernels.backends.mlx.ops.MlxOps.working_set", room)
 
 
-def test_a_gguf_file_that_would_not_fit_on_mlx_runs_on_cpu_with_a_notice(tiny_model, on_a_mac):
+def test_a_gguf_file_that_would_not_fit_on_mlx_runs_on_cpu_with_a_notice(tiny_model, on_a_mac, short):
     path = tiny_model("moe", 4, "gguf")
     checkpoint = open_checkpoint(path)
     sizes = {name: weight_bytes(checkpoint, name, "float32") for name in BACKENDS}
@@ -28,6 +30,9 @@ def test_a_gguf_file_that_would_not_fit_on_mlx_runs_on_cpu_with_a_notice(tiny_mo
     on_a_mac(sizes["mlx"] - 1)
     with pytest.warns(mtp.MtpWarning, match="using the cpu back end, on which the weights take"):
         assert mtp.load(path, dtype="float32").backend == "cpu"
+    with pytest.warns(mtp.MtpWarning, match="using the cpu back end"):
+        trials = run_sweep(**short | {"backend": None}, model=path, dtype="float32", threads=1, block_size=1)
+    assert set(trials.backend) == {"cpu"} and set(trials.threads) == {1}
     with pytest.warns(mtp.MtpWarning, match="expect paging"):
         assert mtp.load(path, dtype="float32", backend="mlx").backend == "mlx"
 
@@ -53,6 +58,9 @@ def test_the_device_flag(command, tiny_model):
     assert command("mtp", "generate", *flags, "--backend", "mlx", "--device", "CPU").json["simd"] == "mlx-cpu"
     assert "use cpu or gpu" in command("mtp", "generate", *flags, "--device", "cuda").error
     assert "use --backend mlx" in command("mtp", "generate", *flags, "--backend", "cpu", "--device", "gpu").error
+    assert "use --backend mlx" in command("mtp-bench", "--dry-run", "--backend", "cpu", "--device", "gpu").error
+    arms = command("mtp-bench", "--dry-run", "--backend", "cpu,mlx", "--device", "cpu,gpu", "--json").json["arms"]
+    assert {(arm["backend"], arm["device"]) for arm in arms} == {("cpu", None), ("mlx", "cpu"), ("mlx", "gpu")}
 
 
 @pytest.mark.thorough

@@ -100,8 +100,10 @@ def _crossed(engines: Sequence[dict[str, Any]], axes: dict[str, Sequence[Any]], 
         yield arm
 
 
-def _local(arm: dict[str, Any]) -> Arm:
-    arm["backend"] = choose_backend(arm["backend"])
+def _local(arm: dict[str, Any], config: SweepConfig) -> Arm:
+    able = [name for name in config.backend if name and BACKENDS[name].uses_gpu]
+    arm |= {"device": None} if able and arm["backend"] not in (None, *able) else {}  # it was meant for the others
+    arm["backend"] = choose_backend(arm["backend"], arm["device"])
     arm |= {} if BACKENDS[arm["backend"]].has_threads else {"threads": None}
     arm |= {"file_cache": True} if arm["expert_cache"] is None else {}
     return Arm(**arm | {"concurrency": 1})
@@ -112,7 +114,8 @@ def expand(config: SweepConfig) -> list[Arm]:
     arms: list[Arm] = []
     for label, part in config.parts:
         models = [model | {"label": label} for model in _models(part)]
-        arms += map(_local, _crossed(models, {key: getattr(part, key) for key in AXES}, len(arms)))
+        crossed = _crossed(models, {key: getattr(part, key) for key in AXES}, len(arms))
+        arms += [_local(arm, part) for arm in crossed]
     for server in config.servers or ():
         axes = {key: getattr(config, key) for key in WORKLOAD}
         axes["block_size"] = list(server.urls or config.block_size or [DEFAULT_BLOCK_SIZE])

@@ -14,6 +14,7 @@ from typing import Any
 from mtp import MtpError
 from mtp.engine.prompts import encode
 from mtp.engine.vocabularies import same_tokens
+from mtp.model import default_backend
 from mtp.speculation import registry
 from mtp.speculation.registry import ROLES
 from mtp_runtime.checkpoint import Checkpoint
@@ -40,7 +41,9 @@ class Plan(Outline):
     ) -> None:
         super().__init__(config, records, plugins)
         self._profiled, self._checkpoints = profiled, Checkpoints(self)
-        self.arrange([arm if arm.server else self._checkpoints.settled(arm) for arm in self.asked])
+        self.arrange(
+            self._where_they_fit([arm if arm.server else self._checkpoints.settled(arm) for arm in self.asked])
+        )
         self.local = [arm for arm in self.arms if not arm.server]
         for key in ("record", "tokens"):
             if getattr(config, key) and all(arm.block_size == 1 for arm in self.local):
@@ -51,6 +54,17 @@ class Plan(Outline):
             raise MtpError("two arms would have one name; give the arms and the servers names that differ")
         if config.quality:
             self._check_reference()
+
+    def _where_they_fit(self, arms: list[Arm]) -> list[Arm]:
+        """The arms, all moved to another back end if none is named and a model is too large for the default."""
+        parts, local = dict(self.config.parts), [arm for arm in arms if not arm.server]
+        if any(any((*part.backend, *part.device)) for part in parts.values()):
+            return arms
+        for arm in {arm.loading: arm for arm in local}.values():
+            if (backend := default_backend(self.checkpoint(arm), arm.dtype, arm.expert_cache)) != arm.backend:
+                moved = [a.changed(backend=backend, threads=t) for a in local for t in parts[a.label].threads or [None]]
+                return [*moved, *(arm for arm in arms if arm.server)]
+        return arms
 
     def _entry(self, index: int, arm: Arm) -> Entry:
         baseline = arm.baseline if arm.baseline in self.arms else arm  # a server may have none

@@ -5,7 +5,7 @@ import pytest
 
 import mtp
 import tiny
-from environment import MOSTLY_CPU
+from environment import MOSTLY_CPU, needs_mlx
 from mtp.engine.generation import Generation
 from mtp.engine.prefixes import Prefixes
 from mtp.speculation.drafters.head import HeadDrafter
@@ -53,6 +53,15 @@ def test_half_precision_keeps_its_type_and_nearly_the_logits(load, name, backend
     (token, exact, _), (same_token, rounded, keys) = map(second_logits, ("float32", "float16"))
     errors = [abs(exact[each] - rounded[each]) for each in exact.keys() & rounded.keys()]
     assert token == same_token and 0 < np.median(errors) < 0.03 and np.array_equal(keys, keys.astype(np.float16))
+
+
+@needs_mlx
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.thorough
+def test_drafts_that_are_sampled_on_mlxs_device_are_the_hosts(load, kind):
+    sampling = {"temperature": 0.9, "top_k": 30, "presence_penalty": 0.3, "verifier": "rejection", "seed": 1}
+    host, device = (generation(load(kind, backend), **sampling).run() for backend in ("cpu", "mlx"))
+    assert (device.token_ids, device.round_drafts) == (host.token_ids, host.round_drafts)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -5,8 +5,9 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import mlx.core as mx
@@ -61,12 +62,12 @@ def per_step(engine: Engine, drafts: int, sampling: Settings, steps: int) -> dic
 
 
 def host_seconds(engine: Engine, steps: int) -> float:
-    """The processor time that the host takes to build a greedy, plain step."""
+    """The median processor time that the host takes to build a greedy, plain step."""
     meter = Meter()
     tokens: Any = engine.tokens(_PROMPT[:2], _WARM + steps + 2, 0, {})
     with meter.attached(counts=False), closing(tokens):
         times = [meter.read().host_s for _ in islice(tokens, _WARM + steps)]
-    return (times[-1] - times[_WARM - 1]) / steps
+    return median(after - before for before, after in pairwise(times[_WARM - 1 :]))
 
 
 def graphs(names: Sequence[str], model: str, sampled: Settings, steps: int, repeats: int) -> dict[str, Any]:

@@ -36,12 +36,12 @@ class FloatCodec:
     def encode(self, x: Array) -> list[Array]:
         return [x.astype(self._type)]
 
-    def decode(self, arrays: list[Array]) -> Array:
-        return arrays[0]
+    def decode(self, arrays: list[Array], dtype: mx.Dtype) -> Array:
+        return arrays[0].astype(dtype)
 
     def product(self, x: Array, arrays: list[Array], dtype: mx.Dtype, *, transpose: bool) -> Array:
         """x times the stored vectors, in `dtype` or wider."""
-        vectors = self.decode(arrays).astype(dtype)
+        vectors = self.decode(arrays, dtype)
         return x.astype(dtype) @ (vectors.swapaxes(-1, -2) if transpose else vectors)
 
 
@@ -68,8 +68,8 @@ class _BlockCodec(FloatCodec):
         scales = arrays[1].astype(mx.float32)
         return [arrays[0], scales, -self._zero * scales]
 
-    def decode(self, arrays: list[Array]) -> Array:
-        return mx.dequantize(*self._affine(arrays), group_size=BLOCK, bits=self._bits)
+    def decode(self, arrays: list[Array], dtype: mx.Dtype) -> Array:
+        return mx.dequantize(*self._affine(arrays), group_size=BLOCK, bits=self._bits).astype(dtype)
 
     def product(self, x: Array, arrays: list[Array], dtype: mx.Dtype, *, transpose: bool) -> Array:
         return mx.quantized_matmul(x, *self._affine(arrays), transpose=transpose, group_size=BLOCK, bits=self._bits)
@@ -90,11 +90,11 @@ class _TurboCodec(FloatCodec):
         scales = (energy / self._codebook[levels].square().mean(-1, keepdims=True)).sqrt()
         return [_bit_stream(levels + (x < 0) * 2 ** (self._bits - 1), self._bits), scales.astype(mx.float16)]
 
-    def decode(self, arrays: list[Array]) -> Array:
+    def decode(self, arrays: list[Array], dtype: mx.Dtype) -> Array:
         codes, scales = arrays
         ones = mx.ones((*codes.shape[:-1], codes.shape[-1] // self._bits), mx.float16)
         indices = mx.dequantize(codes, ones, 0 * ones, group_size=BLOCK, bits=self._bits)
-        return self._codebook[indices.astype(mx.uint8)] * scales
+        return self._codebook.astype(dtype)[indices.astype(mx.uint8)] * scales.astype(dtype)
 
 
 def codec(name: str, size: int) -> FloatCodec:
@@ -137,7 +137,7 @@ class Store:
         """The first `end` vectors. If they must be converted, whole steps of them are."""
         if self.arrays[0].dtype == dtype:
             return self.arrays[0][:, :, :end]
-        return self.codec.decode(self.first(whole_steps(end))).astype(dtype)[:, :, :end]
+        return self.codec.decode(self.first(whole_steps(end)), dtype)[:, :, :end]
 
     def copy(self) -> "Store":
         """A copy with arrays of its own, as `write` changes them in place."""
