@@ -1,29 +1,28 @@
 """The policy `auto`, for trees."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
-from .contracts import DepthPolicy, Round
-from .round_costs import RoundCosts, Yardstick
+from .contracts import Round
+from .round_costs import RoundCosts, TimedPolicy, Yardstick
 
 _BINS = 10  # of path confidence, each half the one before
 _FALL = 0.85  # of a draft's chance, from one to the next
 
 
-class AutoTree(DepthPolicy):
+class AutoTree(TimedPolicy):
     """Takes a tree's drafts, best first, while the tokens that they should add outweigh the time of their rows.
 
     A draft adds a token exactly when its path is accepted, so it learns how often that happens at each confidence.
     When drafting loses it rests, for longer each time.
     """
 
-    reads_confidence = True
-    outlasts_sequence = True
     _LONGEST_PAUSE, _TRIAL = 64, 8  # rounds
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, sequences: int = 1) -> None:
         super().__init__(most)
-        self._costs, self._yardstick = RoundCosts(most, slope=0.08), Yardstick()
+        self._costs, self._yardstick = RoundCosts(most, slope=min(0.6, 0.1 * sequences)), Yardstick()
         self._promised, self._accepted = [0.0] * _BINS, [0.0] * _BINS
         self._tokens, self._steps = 9.0, 6.0  # fading totals of the rounds with drafts, whose ratio is the speed-up
         self._resting = self._tried = 0
@@ -58,24 +57,29 @@ class AutoTree(DepthPolicy):
     def depth(self, confidences: Sequence[float]) -> int:
         if not (made := len(confidences)):
             return int(not (self._yardstick.left or self._resting))
-        return made + 1 if made == 1 or self._pays(made, self._chance(confidences[-1])) else made - 1
+        return made + 1 if self._pays(made, self._chance(confidences[-1])) else made - 1
 
-    def observe(self, finished: Round) -> None:
-        costs, count = self._costs, len(finished.drafts)
-        self._yardstick.observe(finished)
-        # A shared round's time is mostly the other sequences'. Of a pause, the last steady round is enough.
-        if finished.batch_size == 1 and self._resting < 2 + self._yardstick.overlaps:
-            costs.learn(finished, after_pause=not self._tried)
-        self._resting = max(0, self._resting - 1)
-        if not count:
-            return
+    def _count(self, finished: Round) -> None:
         path = set(finished.path)
         self._promised, self._accepted = ([0.995 * n for n in sums] for sums in (self._promised, self._accepted))
-        for index, confidence in enumerate(finished.confidences[:count]):
+        if not finished.drafts and finished.dropped[:1] == finished.tokens:  # a dropped first draft is checked for free
+            path = {0}
+        for index, confidence in enumerate(finished.confidences[: len(finished.drafts) or 1]):
             self._promised[self._bin(confidence)] += confidence
             self._accepted[self._bin(confidence)] += index in path
-        self._tokens = 0.98 * self._tokens + len(finished.tokens)
-        self._steps = 0.98 * self._steps + costs.verify[count] + len(finished.confidences) * costs.draft
+
+    def learn(self, rounds: Sequence[Round]) -> None:
+        costs, count = self._costs, math.ceil(statistics.fmean(len(finished.drafts) for finished in rounds))
+        self._yardstick.observe(rounds[0])
+        if self._resting < 2 + self._yardstick.overlaps:  # of a pause, the last steady round is enough
+            costs.learn(rounds, after_pause=not self._tried)
+        self._resting = max(0, self._resting - 1)
+        if not any(finished.confidences for finished in rounds):
+            return
+        for finished in rounds:
+            self._count(finished)
+        self._tokens = 0.98 * self._tokens + statistics.fmean(len(finished.tokens) for finished in rounds)
+        self._steps = 0.98 * self._steps + statistics.fmean(map(costs.steps, rounds))
         # A draft's children are worth about as much as it is, and cost a prediction and a row or two.
         row = (costs.verify[min(self.most, count + 4)] - 1) / min(self.most, count + 4)
         self.least_extended = min(0.9, 2 * self._price * (row + costs.draft))

@@ -58,9 +58,9 @@ def _checked(name: str, parameter: inspect.Parameter, value: Any) -> Any:
 def bound(plugin: Callable[..., Any], text: str, positional: int) -> Callable[..., Any]:
     """The plug-in with the parameters in `text`. The loop gives it its first `positional` arguments."""
     name, values = split(text)
-    own = list(inspect.signature(plugin).parameters.values())
-    own = [each for at, each in enumerate(own) if at >= positional or each.kind >= each.KEYWORD_ONLY]
-    named = {each.name: each for each in own if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    taken = enumerate(inspect.signature(plugin).parameters.values())
+    own = [each for at, each in taken if at >= positional or each.kind >= each.KEYWORD_ONLY]
+    named = {each.name: each for each in own if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
     for key, value in values.items():
         if key in named:
             values[key] = _checked(name, named[key], value)

@@ -1,12 +1,14 @@
 """Depth policies beyond a fixed depth: a confidence cut-off, and one that weighs measured costs."""
 
 import math
+import statistics
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 from .auto_tree import AutoTree
 from .contracts import DepthPolicy, Round
-from .round_costs import RoundCosts, Yardstick
+from .round_costs import RoundCosts, TimedPolicy, Yardstick
 
 AUTO_BLOCK_SIZE = 8  # the largest block that `auto` tries
 _BINS = 8
@@ -85,30 +87,25 @@ class _Detours:
         return next((near for near in (depth + 1, depth - 1) if self._used_at.get(near, rounds) <= due), 0)
 
 
-class Auto(DepthPolicy):
+class Auto(TimedPolicy):
     """Takes a draft when the tokens that it should add outweigh the time that it takes, at the current speed.
 
     When drafting loses it stops, and makes one draft now and then, at growing intervals, to see if that has changed.
     It can serve one sequence after another, and keeps what it has learnt.
     """
 
-    reads_confidence = True
-    outlasts_sequence = True  # costs belong to the model and the machine
     _LONGEST_PAUSE = 32  # rounds
     _PROBING = 0.015  # the share of the time that probes may lose
     _TOLERANCE = 0.04  # tokens that a round may seem to lose; near break-even, only drafting shows which way it is
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, sequences: int = 1) -> None:
         super().__init__(most)
-        self._costs, self._odds, self._detours = RoundCosts(most), _Odds(), _Detours(most)
-        self._yardstick = Yardstick()
+        self._costs, self._yardstick = RoundCosts(most, slope=min(0.6, 0.3 * sequences)), Yardstick()
+        self._odds, self._detours = _Odds(), _Detours(most)
         self._tokens = self._steps = 8.0  # fading totals, whose ratio is the speed-up
         self._rounds = self._idle = self._detour = 0
         self._pause = 2
         self._worthwhile = True
-
-    def for_trees(self) -> DepthPolicy:
-        return AutoTree(self.most)
 
     @property
     def _pausing(self) -> bool:
@@ -154,23 +151,59 @@ class Auto(DepthPolicy):
             return made - 1
         return made + (made < self.most and self._gain_of_drafting(made + 1, survival) > 0)
 
-    def observe(self, finished: Round) -> None:
+    def learn(self, rounds: Sequence[Round]) -> None:
         self._rounds += 1
-        self._yardstick.observe(finished)
-        costs, made, paused = self._costs, len(finished.confidences), self._idle
-        self._idle = 0 if made else self._idle + 1
-        self._detour = self._detours.after(len(finished.drafts) if finished.batch_size == 1 else 0, self._rounds)
+        first, costs, paused = rounds[0], self._costs, self._idle
+        self._yardstick.observe(first)
+        drafting = [finished for finished in rounds if finished.confidences]
+        self._idle = 0 if drafting else self._idle + 1
+        self._detour = self._detours.after(len(first.drafts) if first.batch_size == 1 else 0, self._rounds)
         if self._idle > 1 + self._yardstick.overlaps and self._pausing:
             return  # it has had a steady round, and nothing is decided until the next probe
-        if finished.batch_size == 1:  # a shared round's time is mostly the other sequences'
-            costs.learn(finished, paused > 0)
-        self._tokens = 0.98 * self._tokens + len(finished.tokens)
-        self._steps = 0.98 * self._steps + costs.verify[len(finished.drafts)] + made * costs.draft
-        if made:
-            self._odds.learn(finished, 0.995 ** (1 + paused))  # evidence fades in a pause too
+        costs.learn(rounds, paused > 0)
+        self._tokens = 0.98 * self._tokens + statistics.fmean(len(finished.tokens) for finished in rounds)
+        self._steps = 0.98 * self._steps + statistics.fmean(map(costs.steps, rounds))
+        if drafting:
+            for finished in drafting:
+                self._odds.learn(finished, 0.995 ** (1 + paused))  # evidence fades in a pause too
             loss = -self._gain_of_drafting(1, 1)
             self._worthwhile = loss < min(self._TOLERANCE, costs.draft / 2)
-            was_right = (finished.drafts + finished.dropped)[:1] == finished.tokens[:1]
+            was_right = all((each.drafts + each.dropped)[:1] == each.tokens[:1] for each in drafting)
             affordable = round(loss / self._PROBING)
             wanted = max(2, affordable) if was_right else max(2 * self._pause, affordable)
             self._pause = 2 if self._worthwhile else min(wanted, self._LONGEST_PAUSE)
+
+
+class AutoByBatch(DepthPolicy):
+    """The policy `auto`: one learner for each size of batch, since a row costs more beside others."""
+
+    reads_confidence = outlasts_sequence = True
+
+    def __init__(self, most: int, kind: Callable[[int, int], TimedPolicy] = Auto, /) -> None:
+        super().__init__(most)
+        self._learner_for = cache(partial(kind, most))
+        self._learner, self._pass = self._learner_for(1), list[Round]()
+
+    def for_trees(self) -> DepthPolicy:
+        return AutoByBatch(self.most, AutoTree)
+
+    @property
+    def rests_next_round(self) -> bool:
+        return self._learner.rests_next_round
+
+    def depth(self, confidences: Sequence[float]) -> int:
+        if self._pass:  # the next round has begun, so the rest of that batch had other policies
+            self._learn()
+        return self._learner.depth(confidences)
+
+    def _learn(self) -> None:
+        self._learner = self._learner_for(self._pass[0].batch_size)
+        self._learner.learn(self._pass)
+        self._pass, self.least_extended = [], self._learner.least_extended
+
+    def observe(self, finished: Round) -> None:
+        if self._pass and finished.seconds != self._pass[0].seconds:  # a pass that ran ahead asked for no depth
+            self._learn()
+        self._pass.append(finished)
+        if len(self._pass) == finished.batch_size:
+            self._learn()

@@ -36,7 +36,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "typical": relaxed.typical,
         "ratio": relaxed.ratio,
     },
-    "policy": {"fixed": DepthPolicy, "auto": policies.Auto},
+    "policy": {"fixed": DepthPolicy, "auto": policies.AutoByBatch},
 }
 
 

@@ -3,10 +3,25 @@
 import math
 import statistics
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
-from .contracts import Round
+from .contracts import DepthPolicy, Round
+
+
+class TimedPolicy(DepthPolicy):
+    """A policy that learns from the clock. It costs a depth as if all the sequences of a pass took it."""
+
+    reads_confidence = True
+    outlasts_sequence = True  # costs belong to the model and the machine
+
+    def learn(self, rounds: Sequence[Round]) -> None:
+        """Takes in the rounds that shared one pass."""
+        raise NotImplementedError
+
+    def observe(self, finished: Round) -> None:
+        self.learn([finished])
 
 
 class Yardstick:
@@ -41,7 +56,7 @@ class RoundCosts:
 
     _NOISE = 0.08**2
 
-    def __init__(self, most: int, slope: float = 0.3) -> None:
+    def __init__(self, most: int, slope: float) -> None:
         depths = np.arange(most + 1)
         self._state = np.log1p(slope * depths)
         # Unsure of the slope, so one depth's times inform the others; and of each depth, as kernels work in tiles.
@@ -57,24 +72,29 @@ class RoundCosts:
         self.verify: list[float] = np.exp(np.maximum.accumulate(hopeful)).tolist()
         self.draft = statistics.median(self._drafts)
 
-    def learn(self, finished: Round, after_pause: bool) -> None:
-        """Takes in a round's times. After a pause the drafter has rows to catch up on, so its time is only a bound."""
-        if not finished.steady:
+    def steps(self, finished: Round) -> float:
+        """What a round like that costs."""
+        return self.verify[len(finished.drafts)] + len(finished.confidences) * self.draft
+
+    def learn(self, rounds: Sequence[Round], after_pause: bool) -> None:
+        """Takes in a pass's times. After a pause the drafter has rows to catch up on, so its time is only a bound."""
+        if not rounds[0].steady:
             return
-        depth, drafting = len(finished.drafts), finished.draft_s or 0
+        drafting = sum(finished.draft_s or 0 for finished in rounds)
         self._variance += self._drift
-        entries = [0, depth] if depth else [0]
-        surprise = math.log(max(finished.seconds - drafting, 1e-9)) - self._state[entries].sum()
-        shared = self._variance[entries].sum(0)
-        spread = shared[entries].sum() + self._NOISE
+        weights = np.bincount([len(finished.drafts) for finished in rounds], minlength=len(self._state)) / len(rounds)
+        weights[0] = 1
+        surprise = math.log(max(rounds[0].seconds - drafting, 1e-9)) - weights @ self._state
+        shared = weights @ self._variance
+        spread = weights @ shared + self._NOISE
         if (excess := (surprise / 1.5) ** 2 - spread) > 0:  # a stall or a change of speed, more likely than a cost
             self._variance[0, 0] += excess / 2
             shared[0] += excess / 2
             spread += excess
         self._state += shared * (surprise / spread)
         self._variance -= np.outer(shared, shared / spread)
-        if finished.confidences:
-            draft = drafting / len(finished.confidences) / math.exp(self._state[0])
+        if made := statistics.fmean(len(finished.confidences) for finished in rounds):
+            draft = drafting / made / math.exp(self._state[0])
             if not after_pause or draft < self.draft or len(self._drafts) < 3:
                 self._drafts.append(draft)
         self._refresh()

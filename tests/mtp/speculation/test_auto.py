@@ -6,7 +6,7 @@ import random
 import pytest
 
 import mtp
-from mtp.speculation.policies import Auto
+from mtp.speculation.policies import Auto, AutoByBatch
 from mtp_experiments.analysis.replay import play
 
 pytestmark = pytest.mark.slow
@@ -22,7 +22,7 @@ class Simulated:
     def speedup(self, policy, agreements, seed=0):
         chance, observe, steps, level = random.Random(seed), policy.observe, [], 0
         chains = [
-            ([0 if chance.random() < p else 1 for _ in range(7)], [chance.random() for _ in range(7)])
+            ([0 if chance.random() < p else 1 for _ in range(7)], [chance.random() for _ in range(7)], [])
             for p in agreements
         ]
 
@@ -61,3 +61,32 @@ def test_in_simulation_auto_recovers_from_costs_learnt_on_a_busy_machine(seed):
     machine, text = Simulated(None, 0.2, [1, 1.42, 1.6, 2.1, 2.6, 2.95, 3.4, 3.65], 6 + 3 * seed), [0.85] * 1500
     best = machine.speedup(mtp.DepthPolicy(2), text, seed)
     assert machine.speedup(Auto(7), text, seed) >= 0.95 * best
+
+
+@pytest.mark.parametrize("trees", [False, True])
+@pytest.mark.parametrize(("per_row", "least"), [(1, 0.93), (0.03, 1.8)])
+def test_in_simulation_auto_drafts_in_a_batch_only_if_that_pays(per_row, least, trees):
+    """Four rows cost what one does on this machine, so a sequence alone has taught it to draft."""
+    policy, chance = AutoByBatch(7).for_trees() if trees else AutoByBatch(7), random.Random(0)
+
+    def sequence():
+        confidences = []
+        while (wanted := min(7, policy.depth(confidences))) > len(confidences):
+            confidences.append(0.75 ** (1 + trees * len(confidences)))
+        accepted = next((i for i in range(wanted) if chance.random() > 0.75), wanted)
+        drafts = (0,) * accepted + (1,) * (wanted - accepted)
+        return drafts, (0,) * (accepted + 1), (0,) * (len(confidences) - wanted), tuple(confidences)
+
+    def speed(size, count):
+        tokens = steps = 0
+        for _ in range(count):
+            batch = [sequence() for _ in range(size)]
+            drafting = [0.02 * len(each[3]) for each in batch]
+            seconds = 1 + per_row * max(0, sum(len(each[0]) + 1 for each in batch) - 4) / 4 + sum(drafting)
+            tokens, steps = tokens + sum(len(each[1]) for each in batch), steps + seconds
+            seconds *= math.exp(chance.gauss(0, 0.05))
+            for (drafts, emitted, *rest), own in zip(batch, drafting, strict=True):
+                policy.observe(mtp.Round(drafts, emitted, seconds, *rest, draft_s=own, batch_size=size))
+        return tokens / steps / size
+
+    assert speed(1, 100) > 2 and speed(4, 400) > least
