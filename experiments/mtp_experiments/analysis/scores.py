@@ -52,9 +52,10 @@ def edit(reply: str, record: Record) -> bool:
     text, wanted = (each.replace("\r\n", "\n").rstrip("\n") + "\n" for each in (record["file"], record["reference"]))
     blocks = _EDIT.findall(_answer(reply))
     for search, replacement in blocks:
-        if not search or f"\n{text}".count(f"\n{search}") != 1:
+        first, last = (find(f"\n{text}", f"\n{search}") for find in (str.find, str.rfind))  # at the start of a line
+        if not search or not 0 <= first == last:
             return False
-        text = f"\n{text}".replace(f"\n{search}", f"\n{replacement}")[1:]
+        text = text[:first] + replacement + text[first + len(search) :]
     return bool(blocks) and text.rstrip("\n") == wanted.rstrip("\n")
 
 

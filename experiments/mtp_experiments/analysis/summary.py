@@ -116,6 +116,9 @@ def _scores(own: Columns, is_baseline: bool) -> dict[str, Any]:
     is_share = not ((scores < 0) | (scores > 1)).any()  # a user's score may have any range
     figures: dict[str, Any] = {"scored": int(np.isfinite(scores).sum())}
     figures["score"], figures["score_ci"] = mean_over_prompts(scores, prompts, *(0, 1) * is_share)
+    if is_share and figures["score_ci"] and figures["score"] in (0, 1):  # no spread, so the exact binomial bound
+        bound = 0.025 ** (1 / len(set(prompts[np.isfinite(scores)])))
+        figures["score_ci"] = [bound, 1.0] if figures["score"] else [0.0, 1 - bound]
     change = mean_over_prompts(scores - own["baseline_score"], prompts, *(-1, 1) * is_share)
     figures["score_change"], figures["score_change_ci"] = (None, None) if is_baseline else change
     return figures

@@ -38,22 +38,25 @@ def _shape(trial: Any) -> dict[str, NDArray[Any]]:
     if hasattr(trial.round_parents, "__len__"):
         parent, accepted = flat(trial.round_parents), np.asarray(trial.draft_accepted, bool)
         depth = np.array([len(path) for parents in trial.round_parents for path in lineages(parents.tolist())], int)
+    position, tokens = (np.cumsum(kept + 1) - kept - 1)[rounds] + depth, flat(trial.round_drafts)
+    # A drafted stop token ends its round without counting as accepted, but it was not wrong.
+    is_stop = (position == len(trial.token_ids) - 1) & (tokens == trial.token_ids[-1])
     return {
         "round": rounds,
         "node": node,
         "parent": parent,
         "depth": depth,
-        "position": (np.cumsum(kept + 1) - kept - 1)[rounds] + depth,
-        "token_id": flat(trial.round_drafts),
+        "position": position,
+        "token_id": tokens,
         "accepted": accepted,
-        "judged": (parent < 0) | accepted[starts + np.maximum(parent, 0)],
+        "judged": ((parent < 0) | accepted[starts + np.maximum(parent, 0)]) & ~is_stop,
     }
 
 
 def token_rows(trials: pd.DataFrame) -> pd.DataFrame:
     """Of the trials that ran here. Where the token pass did not run, its three columns are null."""
     trials = trials[(trials.status == "ok") & trials.server.isna() & (trials.drafted > 0)]
-    used = trials[["round_drafted", "round_accepted", "round_drafts", "round_parents", "draft_accepted"]]
+    used = trials[["token_ids", "round_drafted", "round_accepted", "round_drafts", "round_parents", "draft_accepted"]]
     shapes, counts = list(map(_shape, used.itertuples())), trials.drafted.to_numpy(int)
 
     def noted(name: str, kind: type) -> NDArray[Any]:

@@ -1,12 +1,14 @@
 """`mtp-bench` without a subcommand: a sweep. Work is imported late, so that `--help` is quick."""
 
 import contextlib
+import itertools
 import sys
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
+from mtp import MtpError
 from mtp.cli.flags import Json, Profile, with_flags
 from mtp.cli.running import Version, new_app
 from mtp.terminal import note, progress_bar
@@ -50,8 +52,11 @@ def sweep(
 
     from ..planning.plan import Plan
 
-    for name in settings.backend if profile else ():
-        require_counters(make_ops(choose_backend(name), "float32", 1))
+    for _, part in settings.parts if profile else ():
+        for name, device in itertools.product(part.backend, part.device):
+            require_counters(make_ops(choose_backend(name, device), "float32", 1))
+    if profile and not settings.parts:
+        raise MtpError("--profile looks inside the engine, which a server does not allow; name a model")
     plan = Plan(settings, {}, profile)
 
     from ..api import save_plots

@@ -16,7 +16,7 @@ Row = dict[str, Any]
 
 class Findings:
     def __init__(self, trials: pd.DataFrame) -> None:
-        self.trials = checked(trials)
+        self.trials = checked(trials).sort_values("arm_index", kind="stable", ignore_index=True)
 
     @cached_property
     def arms(self) -> list[Row]:
@@ -46,7 +46,7 @@ class Findings:
     def tokens(self) -> pd.DataFrame:
         """The drafts whose ancestors were accepted; of the trials that have the token pass, if any do."""
         noted = self.trials[self.trials.draft_entropy.notna()]
-        rows = token_rows((noted if len(noted) else self.trials).sort_values("arm_index", kind="stable"))
+        rows = token_rows(noted if len(noted) else self.trials)
         return rows[rows.judged]
 
     @property

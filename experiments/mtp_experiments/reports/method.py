@@ -58,6 +58,8 @@ def _workload(found: Findings, trials: pd.DataFrame) -> Iterator[str]:
         f"{f' (up to {turns} turns each)' * (turns > 1)} {f'{repeats} times' if repeats > 1 else 'once'}{limit}"
         f"{', going on past stop tokens' * bool(trials.ignore_eos.any())}."
     )
+    if trials.context_length.count():
+        yield f"Prompts were cut or padded to {_values(trials.context_length.astype(float), 'or')} tokens."
     changed = [key for key, setting in SAMPLING.items() if (trials[key] != setting.default).any()]
     settings = _listed(f"{key.replace('_', ' ')} {_values(trials[key], 'or')}" for key in changed)
     if trials.temperature.any():
@@ -73,7 +75,7 @@ def _drafting(trials: pd.DataFrame) -> Iterator[str]:
         return
     fixed, here = drafting[drafting.policy != "auto"], drafting[drafting.server.isna()]
     if len(fixed):
-        yield f"Block sizes were {_values(fixed.block_size)}; a block is the last token and the drafts that follow it."
+        yield f"A block, which is the last token and its drafts, was {_values(fixed.block_size, 'or')} tokens deep."
     if len(fixed) < len(drafting):
         yield "The auto arms chose each round's number of drafts from measured costs."
     if len(here):

@@ -110,7 +110,7 @@ class Sheet:
             if len(given) != panels or not all(isinstance(each, Axes) for each in given):
                 raise MtpError(f"this plot has {panels} panel{'s' * (panels > 1)}; give ax that many matplotlib axes")
             return given
-        height = (0.7 + 0.17 * rows if rows else 1.75 if self.is_narrow else 2.2) * (1 if self.width else 1.7)
+        height = (0.7 + 0.17 * rows if rows else 1.9 if self.is_narrow else 2.2) * (1 if self.width else 1.7)
         width = self.width or (7.2 if panels == 1 else 10)
         down, across = (panels, 1) if self.is_narrow else (1, panels)
         figure = Figure(figsize=(width, 0.15 + height * down), layout="constrained")

@@ -46,7 +46,7 @@ def draw_speedup(sheet: Sheet) -> Figure:
     has_trees = any(arm["tree_nodes"] for arm in sheet.found.arms)
     labelled = {place: label for place, label in ticks.items() if place <= last or "auto" in sizes}
     axes.set_xticks(list(labelled), list(labelled.values()))
-    axes.set(ylabel=SPEEDUP, xlim=(0.6, max(labelled) + 0.5))
+    axes.set(ylabel="Speed-up [95%]", xlim=(0.6, max(labelled) + 0.5))
     axes.set(xlabel=f"Block size ({'depth' if has_trees else 'drafts'})" + "; lines: cost model" * bool(predicted))
     return sheet.finish(axes, "No arm drafted.")
 

@@ -48,7 +48,7 @@ def draw_quality(sheet: Sheet) -> Figure:
             errors = reaches(y, [arm[f"{key}_ci"]]), reaches(x, [arm["speedup_ci"]])
             axes.errorbar(x, y, *errors, label=sheet.label(arm["arm"]), **points(at))
         axes.set(xlabel="Speed-up (bars: 95%)", ylabel=label)
-        axes.xaxis.set_major_locator(MaxNLocator(6))
+        axes.xaxis.set_major_locator(MaxNLocator(5))
     return sheet.finish(panels[0], "Run the sweep with --score or --quality.")
 
 

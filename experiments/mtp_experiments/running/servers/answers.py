@@ -97,7 +97,9 @@ class Answer:
         own = part(self.ending, "mtp")
         found: Json = {key: counts(own.get(key)) for key in ("token_ids", "round_drafted", "round_accepted")}
         found |= {"round_judged": counts(own.get("round_judged"))}
-        found["round_s"] = [number(s) or 0.0 for s in own["round_s"]] if isinstance(own.get("round_s"), list) else None
+        seconds = [number(each) or 0.0 for each in own["round_s"]] if isinstance(own.get("round_s"), list) else []
+        if sum(seconds):  # stretched to the client's clock, on which the other servers are timed
+            found["round_s"] = [each * (self.last - self.first) / sum(seconds) for each in seconds]
         if len({len(value) for key, value in found.items() if key != "token_ids" and value is not None}) > 1:
             raise ServerError("the server's lists of rounds differ in length")
         found |= {key: True for key in ("lossy", "synthetic") if own.get(key) is True}
