@@ -24,7 +24,9 @@ def quantized(checkpoint: Checkpoint, bits: int) -> Checkpoint:
     """The checkpoint with the float matrices of its trunk in that many bits. Routers stay as they are."""
     if bits not in _BITS:
         raise MtpError(f"cannot quantize to {bits} bits; use {', '.join(map(str, _BITS))}")
-    storage, changed = Storage(f"affine{bits}", _GROUP, checkpoint.dtype), dict[str, Stack]()
+    # At 8 bits a group needs no offset, and is read faster without one.
+    storage = Storage("Q8_0") if bits == 8 else Storage(f"affine{bits}", _GROUP, checkpoint.dtype)
+    changed: dict[str, Stack] = {}
     for parameter in parameters(checkpoint.config, has_head=False):
         stack = matrices(checkpoint.tensors[parameter.name]) if parameter.is_matrix and not parameter.is_gate else []
         if any(matrix.is_float for matrix in stack):
