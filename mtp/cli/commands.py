@@ -162,7 +162,7 @@ def train_head(
     steps: Annotated[int | None, Option(min=1, help="Train for this many steps, if the time allows.")] = None,
     head: Annotated[str | None, Option(help="A head to start from. Default: the model's own, if any.")] = None,
     fresh: Annotated[bool, Option("--fresh", help="Start a new head even if the model has one.")] = False,
-    drafts: Annotated[int | None, Option(min=1, max=15, help="To train and score. Default: 3; dflash 7.")] = None,
+    drafts: Annotated[int, Option(min=1, max=15, help="In the chains or blocks to train and score.")] = 3,
     learning_rate: Annotated[float | None, Option(help="Default: 0.003 for a new head, else 0.0003.")] = None,
     max_tokens: Annotated[int, Option(min=4, max=8192, help="New tokens in an answer at most.")] = 192,
     batch: Annotated[int, Option(min=1, max=4096, help="Answers generated at once, memory allowing.")] = 192,

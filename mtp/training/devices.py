@@ -27,9 +27,9 @@ def choose_ops(device: str | None, threads: int | None) -> TorchOps:
 
 
 def _memory(ops: TorchOps) -> int:
-    if ops.device.type == "cuda":
+    if ops.device.startswith("cuda"):
         return int(torch.cuda.get_device_properties(ops.device).total_memory)
-    return int(torch.mps.recommended_max_memory()) if ops.device.type == "mps" else memory_limit()
+    return int(torch.mps.recommended_max_memory()) if ops.device == "mps" else memory_limit()
 
 
 def refuse_oversized(config: ModelConfig, schema: Mapping[str, Spec], ops: TorchOps) -> None:

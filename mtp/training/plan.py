@@ -23,7 +23,6 @@ from mtp_runtime.write.mlx_config import shape_settings
 from ..model import resolve
 from .settings import KINDS, TrainingSettings
 
-_DRAFTS = {"mtp": 3, "eagle3": 3, "dflash": 7}
 _LAYERS = {"eagle3": 1, "dflash": 2}
 _MASK_CANDIDATES = 1024
 
@@ -98,16 +97,14 @@ def _start(checkpoint: Checkpoint, settings: TrainingSettings) -> HeadWeights | 
 def make_plan(settings: TrainingSettings) -> Plan:
     checkpoint = open_checkpoint(resolve(settings.model), settings.head and resolve(settings.head), settings.head_norms)
     start, target = _start(checkpoint, settings), replace(checkpoint, head=None, warnings=[])
-    kind = start.kind if start else settings.kind or "mtp"
-    trained = start.design.trained_drafts if start and start.design else None
-    drafts = settings.drafts or trained or _DRAFTS[kind]
+    kind, drafts = start.kind if start else settings.kind or "mtp", settings.drafts
     if settings.layers and (start or kind == "mtp"):
         raise MtpError("--layers sets the depth of a new eagle3 or dflash head; drop it, or --head, or give --kind")
     if kind == "mtp":
         return Plan(target, drafts, start)
     if start and start.design:
-        if trained not in (None, drafts):
-            raise MtpError(f"{settings.head} was made for blocks of {trained} drafts, and keeps that; drop --drafts")
+        if (trained := start.design.trained_drafts) not in (None, drafts):
+            raise MtpError(f"{settings.head} keeps its blocks of {trained} drafts; give --drafts {trained}")
         frozen = {name: weight for name, weight in start.tensors.items() if name not in start.design.schema()}
         content = without_quantization(read_json(start.file.parent / "config.json"))
         return Plan(target, drafts, start, start.design, content, frozen)

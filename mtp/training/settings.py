@@ -21,7 +21,7 @@ class TrainingSettings:
     steps: int | None
     head: str | None
     fresh: bool
-    drafts: int | None
+    drafts: int
     learning_rate: float | None
     max_tokens: int
     raw: bool

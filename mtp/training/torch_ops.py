@@ -27,7 +27,7 @@ class TorchOps(Ops):
     dtype = "float32"
 
     def __init__(self, device: str = "cpu") -> None:
-        self.simd, self.device = device, torch.device(device)
+        self.simd = self.device = device
 
     def matrix(self, weight: Stack) -> Any:
         """One tensor, or one for each expert."""

@@ -34,7 +34,7 @@ from mtp_runtime.schema import head_schema
 pytestmark = pytest.mark.slow
 
 OPENINGS = ([5, 6, 7, 8, 9, 10, 11], [5, 6, 7], [5, 6, 7, 300, 301], [5, 6, 7, 40, 41, 42, 43, 44, 45, 46])
-UNSET = dict.fromkeys(("fresh", "kind", "drafts", "layers"))
+UNSET = {"fresh": False, "kind": None, "drafts": 3, "layers": None}
 LAYOUTS = [
     ("moe", None, None),
     ("moe", 4, "gguf"),
