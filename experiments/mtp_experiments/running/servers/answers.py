@@ -130,7 +130,7 @@ def wrong_depth(arm: Arm, reported: Reported, tokens: int) -> tuple[str, bool] |
         return None
     rounds = reported.drafting_rounds or max(1, tokens - 1 - (reported.accepted or 0))
     if drafted > wanted * (rounds + (reported.drafting_rounds is None)) or any((reported.accepted_at or [])[wanted:]):
-        return f"it drafted {'more than ' + str(wanted) if wanted else 'tokens in'} a round", True
+        return f"it drafted more than {wanted} a round" if wanted else "it made drafts", True
     if rounds >= _ENOUGH_ROUNDS + wanted and drafted <= (wanted - 1) * rounds:
         return (f"it drafted fewer than {wanted} a round" if drafted else "it made no drafts"), False
     return None
