@@ -40,7 +40,7 @@ def paired_ratio(
 
 def pooled_error(tops: NDArray[Any], bottoms: NDArray[Any]) -> float:
     """The cluster-robust standard error of one total over another, from each prompt's part in them."""
-    count, share = np.count_nonzero(bottoms), tops.sum() / bottoms.sum()
+    count, share = int(np.count_nonzero(bottoms)), tops.sum() / bottoms.sum()
     return float(np.sqrt(count / max(count - 1, 1) * np.square(tops - share * bottoms).sum()) / bottoms.sum())
 
 

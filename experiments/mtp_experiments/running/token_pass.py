@@ -54,7 +54,7 @@ class _Drafting(Drafter):
         self._script.notes["draft_confidence"] += [draft and draft.confidence for draft in found]
         parents = played.parents or chain(len(found))
         return [
-            Draft(token, *(draft[1:] if draft else ()), parent=parent)
+            Draft(token, draft.confidence if draft else 1.0, draft.distribution if draft else None, parent)
             for token, draft, parent in zip(played.drafts, found, parents, strict=True)
         ]
 

@@ -31,6 +31,7 @@ def anything(drafts, target, random):
             {"batch_size": 2, "fresh_process": True},
         ),
         pytest.param({"backend": "mlx", "max_tokens": 6}, marks=[needs_mlx, pytest.mark.thorough], id="mlx"),
+        pytest.param({"backend": "mlx", "max_tokens": 6, "temperature": 1}, marks=[needs_mlx, pytest.mark.thorough]),
     ],
     ids=str,
 )

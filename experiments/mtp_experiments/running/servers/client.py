@@ -56,7 +56,8 @@ class Client:
         headers |= {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
             with contextlib.closing(kind(url.netloc, timeout=self.timeout)) as connection:
-                connection.request("POST" if body else "GET", url.path + route, body and json.dumps(body), headers)
+                method, content = ("POST", json.dumps(body)) if body else ("GET", None)
+                connection.request(method, url.path + route, content, headers)
                 with connection.getresponse() as response:
                     yield response
         except TimeoutError:
