@@ -26,6 +26,8 @@ cmake --build "$out" --parallel
 # The bindings need a Mac's Python to link, so they are only compiled, against this one's headers.
 python_headers=$(python3 -c "import sysconfig; print(sysconfig.get_path('include'))")
 nanobind=$(python3 -c "import nanobind; print(nanobind.include_dir())")
-"$out/c++" -std=c++20 -O0 -isystem "$python_headers" -isystem "$nanobind" \
-  -c "$root/kernels/csrc/bindings.cpp" -o "$out/bindings.o"
+for source in "$root"/kernels/csrc/python/*.cpp; do
+  "$out/c++" -std=c++20 -O0 -I "$root/kernels/csrc" -isystem "$python_headers" -isystem "$nanobind" \
+    -c "$source" -o "$out/$(basename "$source").o"
+done
 echo "built $out/cross_check"

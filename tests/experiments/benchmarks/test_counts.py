@@ -57,8 +57,10 @@ def test_a_round_waits_once_and_a_token_never(stand_in, sampling, verifier):
 
 @STYLES
 @pytest.mark.thorough
-def test_a_round_has_fewer_nodes_than_mlx_vlms(stand_in, sampling):
+def test_a_round_has_fewer_nodes_than_mlx_vlms(tmp_path, sampling):
+    """The target is for the real 40 layers. With 4, where the head is much of a round, ours has about 0.95."""
     pytest.importorskip("mlx_vlm")
+    stand_in = str(write_small(tmp_path / "model", **NARROW))
     ours, theirs = (
         measures.per_step(e, 2, sampling, 8) for e in (measures.Ours(stand_in), MlxVlm(stand_in, None, True))
     )
