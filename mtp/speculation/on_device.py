@@ -27,11 +27,11 @@ class DeviceDistribution(Distribution):
         return np.asarray(self._ops.read_floats(self.weights)[0])
 
     @cached_property
-    def ids(self) -> Ids:  # type: ignore[override]
+    def ids(self) -> Ids:
         return np.flatnonzero(self._row).astype(np.int32)
 
     @cached_property
-    def probabilities(self) -> NDArray[np.floating]:  # type: ignore[override]
+    def probabilities(self) -> NDArray[np.floating]:
         return np.asarray(self._row[self.ids] / self._row.sum())
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from mtp_kernels.weights import FLOAT_TYPES, PACKED_GGUF_TYPES, Floats, Weight
 from ..speculation.on_device import DeviceSampling
 from ..speculation.sampling import Sampler, Sampling, SharedNoise, Stream
 
-Noise = Callable[..., Floats]
+Noise = Callable[..., Any]  # from a shape to float32 values
 Scenario = Callable[[Ops, Noise], Iterator[Floats]]
 _TREE = Tree([-1, 0, 0, 1, 2, 1])
 _LONG = 4096  # rows; Metal attends to this many in two passes

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -26,7 +26,7 @@ def _ours(task: Task, started: float) -> Measurement:
     from mtp_kernels.backends import BACKENDS
 
     model = load(task.model, head=task.head, backend=task.backend, threads=task.threads, device=task.device)
-    generation = partial(Generation, model, ignore_eos=True, seed=0, **task.sampling)
+    generation: Callable[..., Generation] = partial(Generation, model, ignore_eos=True, seed=0, **task.sampling)
     generation(task.prompt_ids[-1:], max_tokens=1).run()
     result: Measurement = {"first_token_s": time.time() - started, "decode": {}, "simd": model.simd}
     if BACKENDS[model.backend].maps_weights:

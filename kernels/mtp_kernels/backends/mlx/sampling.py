@@ -15,7 +15,7 @@ _ABSENT = -1e30  # as a logit; an infinite one would mean that the row is broken
 _RUN = 512  # weights that are added up apart, as one float32 sum of a vocabulary would lose its rarest tokens
 
 
-@mx.compile
+@mx.compile  # type: ignore[untyped-decorator]
 def _race_scores(weights: Array, ids: Array, first_key: Array, second_key: Array, to_unit: Array) -> Array:
     """`to_unit` is an argument because a compiled constant keeps only seven digits."""
     bits = ids
