@@ -9,7 +9,7 @@ from .rounds import flat, listed
 from .statistics import by_prompt, pooled
 
 _SHARES = np.linspace(0, 1, 101)
-_EVIDENCE = 1.35  # nats in all: a likelihood-ratio test at 5%, one-sided
+_EVIDENCE = 4.8  # nats in all: a likelihood-ratio test at 0.1%, one-sided
 
 
 def _leaning(target: NDArray[Any], drafter: NDArray[Any]) -> NDArray[Any]:

@@ -26,7 +26,7 @@ class _Table(NamedTuple):
 def _tables(found: Findings) -> dict[str, _Table]:
     arms, caveats = found.arms, " ".join(notes.caveats(found.arms))
     categories = found.groups or (found.categories if found.trials.category.nunique() > 1 else [])
-    summary = f"Speculative decoding of {found.subject}, on {found.prompts} prompts. Brackets hold 95% intervals."
+    summary = f"Speculative decoding with {found.subject}, on {found.prompts} prompts. Brackets hold 95% intervals."
     busy = next((f" Warning: {row['warning']}." for row in found.predictions if row["warning"]), "")
     every = {
         "summary": _Table(tables.paper_rows(arms), summary),

@@ -56,5 +56,6 @@ class Findings:
     @property
     def subject(self) -> str:
         names = list(dict.fromkeys(name.rstrip("/").rpartition("/")[2] for name in self.trials.original.unique()))
-        text = " and ".join(names) if len(names) <= 3 else f"{', '.join(names[:2])} and {len(names) - 2} more"
+        rest = names[2] if len(names) == 3 else f"{len(names) - 2} more"
+        text = " and ".join(names) if len(names) <= 2 else f"{', '.join(names[:2])} and {rest}"
         return text + " (synthetic)" * bool(self.trials.synthetic.any())

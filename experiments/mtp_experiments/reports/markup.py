@@ -72,7 +72,7 @@ def latex_table(rows: Sequence[Sequence[str]], caption: str, label: str, left: i
     body = [[*map(latex_text, row[:left]), *map(_latex_figure, row[left:])] for row in rows[1:]]
     top, *lines = (" & ".join(row) + r" \\" for row in (header, *body))
     opening = [r"\begin{table*}[t]", r"\centering\footnotesize\setlength{\tabcolsep}{4pt}"]
-    opening += [rf"\caption{{{latex_text(caption)}}}", rf"\label{{tab:{label}}}"]
+    opening += [rf"\caption{{{latex_text(caption)}}}", rf"\label{{tab:{label}}}\smallskip"]
     opening += [rf"\begin{{tabular}}{{{''.join(columns + sides[left:])}}}", r"\toprule", top, r"\midrule"]
     return "\n".join([*opening, *lines, r"\bottomrule", r"\end{tabular}", r"\end{table*}", ""])
 

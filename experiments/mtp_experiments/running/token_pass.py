@@ -26,18 +26,20 @@ def _paths(tokens: Sequence[int], parents: Sequence[int]) -> list[Path]:
     return [tuple(tokens[index] for index in lineage) for lineage in lineages(parents or chain(len(tokens)))]
 
 
-class _Script:
+class Script:
     """The trial's rounds, and the notes that are taken along them."""
 
-    def __init__(self, first: int, rounds: Sequence[Round]) -> None:
+    def __init__(self, first: int, rounds: Sequence[Round], least_extended: Sequence[float]) -> None:
+        self.least_extended = [0.0, *least_extended]  # by round; it shapes a tree
         self.rounds, self.at = [Round((), (first,)), *rounds], 0  # the prefill gives a token as a round does
+        self.is_faithful = True  # the drafter has just proposed what it did then
         self.notes: dict[str, list[float | None]] = {name: [] for name in (*_OF_DRAFTS, *_OF_TOKENS)}
 
 
 class _Drafting(Drafter):
     """Proposes the trial's drafts, with the confidences that the real drafter gives them now."""
 
-    def __init__(self, drafter: Drafter, script: _Script) -> None:
+    def __init__(self, drafter: Drafter, script: Script) -> None:
         super().__init__(drafter.model)
         self._drafter, self._script, self.layers = drafter, script, drafter.layers
 
@@ -46,11 +48,13 @@ class _Drafting(Drafter):
 
     def propose(self, context: Context, count: int) -> Iterable[Draft]:
         played = self._script.rounds[self._script.at]
+        context.least_extended = self._script.least_extended[self._script.at]
         proposals = Proposals(context, DepthPolicy(len(played.drafts) + len(played.dropped)), None, count)
         proposals.collect(self._drafter)
         made = proposals.kept
         again = dict(zip(_paths([draft.token for draft in made], parents_of(made)), made, strict=True))
         found = [again.get(path) for path in _paths(played.drafts, played.parents)]
+        self._script.is_faithful = None not in found
         self._script.notes["draft_confidence"] += [draft and draft.confidence for draft in found]
         parents = played.parents or chain(len(found))
         return [
@@ -64,9 +68,9 @@ class _Accepting:
 
     reads_logits = True
 
-    def __init__(self, acceptor: Acceptor, script: _Script, sampler: Sampler) -> None:
+    def __init__(self, acceptor: Acceptor, script: Script, sampler: Sampler) -> None:
         self._acceptor, self._script, self._sampler = acceptor, script, sampler
-        self.reads_choices = acceptor.reads_choices
+        self.reads_choices, self.reads_on_device = acceptor.reads_choices, getattr(acceptor, "reads_on_device", False)
 
     def _note_drafts(self, played: Round, logits: Any) -> None:
         parents = played.parents or chain(len(played.drafts))
@@ -85,7 +89,7 @@ class _Accepting:
             if sampler.settings.temperature:
                 wanted = sampler.distribution(logits[node + 1], before).probability(token)
                 notes["token_probability"].append(wanted or math.exp(scores[token]))  # it was beyond the cut
-                draft = drafts[parents.index(node)] if node in parents else None
+                draft = drafts[parents.index(node)] if node in parents and self._script.is_faithful else None
                 offered = draft and (draft.distribution.probability(token) if draft.distribution else draft[0] == token)
                 notes["token_draft_probability"].append(None if offered is None else float(offered))
 
@@ -103,10 +107,10 @@ class _Accepting:
         return Verdict(read)
 
 
-def token_notes(start: Start, first: int, rounds: Sequence[Round]) -> dict[str, Any]:
-    """The columns for a trial that began with that token and played those rounds."""
+def token_notes(start: Start, script: Script) -> dict[str, Any]:
+    """The columns for the trial that played that script."""
     generation: Generation = start(policy=ReadingConfidence, min_confidence=0)
-    script, request = _Script(first, rounds), generation.request
+    request = generation.request
     sampler = Sampler(request.sampling, Stream(0), generation.model.shape.vocabulary)
     sampler.advance(request.prompt_ids, answer=False)
     assert generation.drafter

@@ -21,7 +21,7 @@ from ..planning.prompt_sets import token_ids
 from . import hardware, untimed_passes
 from .failures import failure
 from .memories import Memories, Memory, drafters_copy
-from .token_pass import token_notes
+from .token_pass import Script, token_notes
 from .untimed_passes import run_beside
 
 WARM_UP_TOKENS, _WARM_UP_PROMPT = 16, 64
@@ -135,7 +135,7 @@ class Host:
         rest = [self.generation(job, p, seed=job.seed + at, **changes | endless) for at, p in enumerate(prompts, 1)]
         return [self.generation(job, ids, memory, **changes), *rest]
 
-    def _untimed(self, job: Job, ids: list[int], memory: Memory, timed: Generation, own_depth: bool) -> dict[str, Any]:
+    def _untimed(self, job: Job, ids: list[int], memory: Memory, played: Script, own_depth: bool) -> dict[str, Any]:
         """The passes that follow a trial. Each starts from the memory that the trial started from."""
         model, arm, row = self.model(job), job.arm, dict[str, Any]()
 
@@ -148,7 +148,7 @@ class Host:
         if job.reference:
             row |= quality.against_reference(model, Path(job.reference))
         if job.notes_tokens:
-            row |= token_notes(start, timed.token_ids[0], timed.rounds)
+            row |= token_notes(start, played)
         if job.record and (job.leads or own_depth):
             row |= untimed_passes.trace(model, start, arm.block_size - 1 if own_depth else job.record)
         if job.calibrate and (job.leads or own_depth):
@@ -172,7 +172,8 @@ class Host:
         own_depth = bool(arm.tree_nodes or (generation.drafter and not generation.drafter.drafts_are_prefixes))
         ops.take_peak_bytes()
         with hardware.watching() as watched:
-            beside = run_beside(generation, companions)
+            bars = run_beside(generation, companions)
+        beside = sum(len(each.token_ids) - 1 for each in companions)
         peak, remembers = ops.take_peak_bytes(), len(memory) > len(self._memories.empty(arm))
         row = {"status": "ok", **_outputs(model, generation, job.keep_pieces), **watched}
         row |= {"peak_mlx_mb": None if peak is None else peak / 1e6, "companion_tokens": beside}
@@ -182,8 +183,9 @@ class Host:
         if beside:
             row["decode_tok_s"] += beside / row["decode_s"]
         del companions
-        generation.release()
-        return row | self._untimed(job, ids, before, generation, own_depth)
+        played = Script(generation.token_ids[0], generation.rounds, bars)
+        del generation
+        return row | self._untimed(job, ids, before, played, own_depth)
 
     def measure(self, job: Job) -> dict[str, Any]:
         """The job's row. A failure is a result too, and `warnings` is for the caller to pass on."""

@@ -18,18 +18,19 @@ Start = Callable[..., Generation]  # the trial's generation, with some options c
 _CALIBRATION_TOKENS, _PLAIN_RUN, _TREE_SIZES = 128, 3, 4
 
 
-def run_beside(generation: Generation, companions: Sequence[Generation]) -> int:
-    """Decodes it in a batch with its companions. Returns the tokens that those decoded meanwhile."""
-    batch = [generation, *companions]
+def run_beside(generation: Generation, companions: Sequence[Generation]) -> list[float]:
+    """Decodes it in a batch with its companions. Returns its policy's `least_extended` at each round."""
+    batch, bars = [generation, *companions], []
     with generation.model.ops.running():
         for each in batch:
             deque(each.prefill(), 0)
         with generation.profiled():
             while not generation.done:
+                bars.append(generation.policy.least_extended)
                 decode_round([each for each in batch if not each.done])
                 for each in batch:
                     each.raise_failure()
-    return sum(len(each.token_ids) - 1 for each in companions)
+    return bars
 
 
 class ReadingConfidence(DepthPolicy):

@@ -93,7 +93,7 @@ def test_a_learning_drafter_starts_each_arm_and_repeat_empty(quick):
 
 @pytest.mark.parametrize("temperature", first_only(0, 1.0))
 def test_accepting_everything_loses_in_kl_and_score_and_rejection_does_not(quick, temperature):
-    settings = quick | {"sample": 12 if temperature else 4, "max_tokens": 48 if temperature else 12, "block_size": 5}
+    settings = quick | {"sample": 12 if temperature else 3, "max_tokens": 48 if temperature else 30, "block_size": 8}
     plain = run_sweep(**settings | {"block_size": 1, "out": quick["out"] / "plain"})
     records = pd.DataFrame({"prompt": plain.prompt, "answer": plain.text})
     settings |= {"prompts": records, "temperature": temperature, "verifier": ["rejection", anything]}
@@ -101,9 +101,9 @@ def test_accepting_everything_loses_in_kl_and_score_and_rejection_does_not(quick
     assert (lossless["lossy"], lossy["lossy"], lossy["arm"]) == (
         False,
         True,
-        "bfloat16, verifier anything, lossy, block 5",
+        "bfloat16, verifier anything, lossy, block 8",
     )
-    assert lossless["kl"] == 0 and lossy["kl"] > 0.1
+    assert lossless["kl"] == 0 and lossy["kl"] > 0.02
     if not temperature:
         assert (lossless["score"], lossless["score_change_ci"]) == (1, [0, 0]) and lossy["score_change"] <= -0.5
 

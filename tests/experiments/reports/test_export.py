@@ -37,6 +37,7 @@ def test_an_export_keeps_text_as_text_and_marks_what_is_lossy(command, quick, mo
 
 
 @pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:Glyph")
 def test_every_plot_fits_a_column_and_the_export_compiles(command, quick, tmp_path):
     records = [{"prompt": f"Explain: {n} lists", "category": task, "answer": "a"} for task in TASKS for n in range(3)]
     arms = [{"name": AWKWARD, "verifier": "typical"}, {"name": "tree", "tree_nodes": 6}]
