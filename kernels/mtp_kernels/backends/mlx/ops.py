@@ -140,10 +140,17 @@ class MlxOps(Ops):
     def rms_norm(self, x: Array, gamma: Handle, eps: float) -> Array:
         return mixers.rms_norm(x, gamma, eps)
 
+    def add_norm(self, x: Array, delta: Array, gamma: Handle, eps: float) -> tuple[Array, Array]:
+        total = x + delta
+        return total, mixers.rms_norm(total, gamma, eps)
+
     def linear(self, x: Array, weight: Handle) -> Array:
         return weight.times(x)
 
     logits = linear
+
+    def project(self, x: Array, weights: Sequence[Handle]) -> list[Array]:
+        return [weight.times(x) for weight in weights]
 
     def argmax(self, x: Array, weight: Handle) -> Array:
         return self.sampler.best(self.logits(x, weight))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -55,8 +56,15 @@ class PackedMatrix:
     def rows(self, ids: Array) -> Array:
         return mx.dequantize(*(array[ids] for array in self.arrays), **self.layout, dtype=self.dtype)
 
+    @cached_property
+    def _arguments(self) -> tuple[Any, ...]:
+        """Those of `quantized_matmul`, in order. A token takes hundreds of products, and keywords are slow to pass."""
+        codes, scales, biases = [*self.arrays, None][:3]
+        layout = self.layout
+        return codes, scales, biases, True, layout.get("group_size"), layout.get("bits"), layout.get("mode", "affine")
+
     def times(self, x: Array) -> Array:
-        return mx.quantized_matmul(x, *self.arrays, transpose=True, **self.layout)
+        return mx.quantized_matmul(x, *self._arguments)
 
     def gather_times(self, x: Array, experts: Array, is_sorted: bool) -> Array:
         return mx.gather_qmm(
