@@ -88,8 +88,9 @@ class Draft(_Guess):
         draft.parent = parent
         return draft
 
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc]
-        return type(self)(**self._asdict() | {"parent": self.parent} | changes)
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc, override]
+        fields: dict[str, Any] = self._asdict() | {"parent": self.parent} | changes
+        return type(self)(**fields)
 
 
 def parents_of(drafts: Sequence[Draft]) -> list[int]:

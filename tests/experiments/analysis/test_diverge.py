@@ -20,7 +20,8 @@ def tiny_sweep(short, tiny_model):
 
 
 def keep_every_row(recurrent):
-    def commit(self, rows):
+    def commit(self, path):
+        rows = path if isinstance(path, int) else len(path)
         taped, self.length, self.pending = self.pending, self.length + rows, 0
         for state, kind in zip(self.layers, self._recurrent, strict=True) if taped else ():
             kept = taped if kind == recurrent and any(self._recurrent) else rows

@@ -2,9 +2,11 @@
 
 import sys
 
+import numpy as np
 import pytest
 
 from environment import needs_mlx
+from mtp_experiments.analysis.statistics import ratio_interval
 
 pytestmark = pytest.mark.slow
 
@@ -39,15 +41,17 @@ def fake_llama_cpp(folder, features):
 
 
 def test_ratios_are_against_the_peers_best_draft_count(command, tiny_model, tmp_path):
-    folder = fake_llama_cpp(tmp_path, "AVX2 = 1 | AVX512 = 1 | AVX512_VNNI = 1 | AVX_VNNI = 1 | DOTPROD = 1")
-    flags = ("--model", tiny_model("moe", 4, "gguf"), "--llama-cpp", folder, "--block-size", "2,3", "--repeats", 2)
+    folder = fake_llama_cpp(
+        tmp_path, "AVX2 = 1 | AVX512 = 1 | AVX512_VNNI = 1 | AVX512_BF16 = 1 | AVX_VNNI = 1 | DOTPROD = 1"
+    )
+    flags = ("--model", tiny_model("moe", 4, "gguf"), "--llama-cpp", folder, "--block-size", "2,3", "--repeats", 3)
     report = command("mtp-bench", "peers", *flags, "--ik-llama-cpp", folder, *SMALL, "--json").json
     ours, theirs = report["engines"]["mtp-bench"], report["engines"]["llama.cpp"]
     assert (theirs["drafts"], theirs["mtp_tok_s"], theirs["acceptance_rate"]) == (2, 20, 0.75)
     for ratio, key, peer in (("plain_ratio", "0", 13), ("mtp_ratio", str(ours["drafts"]), 20)):
-        first, second = (found["decode"][key]["tok_s"] for found in ours["rounds"])
-        assert report[ratio] == pytest.approx((first * second) ** 0.5 / peer)
-        assert report[f"{ratio}_ci"][0] < report[ratio] < report[f"{ratio}_ci"][1]
+        first, second, third = (found["decode"][key]["tok_s"] for found in ours["rounds"])
+        assert report[ratio] == pytest.approx((first * second * third) ** (1 / 3) / peer)
+        assert report[f"{ratio}_ci"] == pytest.approx(ratio_interval(np.log([first, second, third]) - np.log(peer))[1])
     assert report["prefill_ratio"] > 0 and report["bandwidth_share"] > 0 and 3 <= ours["distinct_experts"] <= 9
     assert report["fastest"] == {"plain_ratio": "ik_llama.cpp", "mtp_ratio": "llama.cpp", "prefill_ratio": "llama.cpp"}
     other = report["engines"]["ik_llama.cpp"]
@@ -58,7 +62,9 @@ def test_ratios_are_against_the_peers_best_draft_count(command, tiny_model, tmp_
 
 
 def test_every_engine_gets_the_sampling_settings(command, tiny_model, tmp_path):
-    folder = fake_llama_cpp(tmp_path, "AVX2 = 1 | AVX512 = 1 | AVX512_VNNI = 1 | AVX_VNNI = 1 | DOTPROD = 1")
+    folder = fake_llama_cpp(
+        tmp_path, "AVX2 = 1 | AVX512 = 1 | AVX512_VNNI = 1 | AVX512_BF16 = 1 | AVX_VNNI = 1 | DOTPROD = 1"
+    )
     flags = ("--model", tiny_model("moe", 4, "gguf"), "--llama-cpp", folder, "--block-size", 2, "--repeats", 1)
     outcome = command("mtp-bench", "peers", *flags, *SMALL, "--temperature", 0.7, "--repetition-penalty", 1.1)
     assert "temperature 0.7, repetition_penalty 1.1" in outcome.out and "does not sample" in outcome.out
@@ -80,7 +86,9 @@ def test_mlx_lm_is_timed_on_the_same_checkpoint(command, tiny_model):
 
 
 def test_the_kernel_benchmark(command):
-    report = command("mtp-bench", "kernels", "--encodings", "affine4,q6_k", "--repeats", 2, "--json").json
+    report = command("mtp-bench", "kernels", "--encodings", "affine4,q6_k", "--repeats", 3, "--json").json
     assert [product["encoding"] for product in report["products"]] == ["affine4", "Q6_K"]
-    assert all(p["bandwidth_share_ci"][0] < p["bandwidth_share"] for p in report["products"])
+    for product in report["products"]:
+        low, high = product["bandwidth_share_ci"] or (0, np.inf)  # a busy machine's is too wide, and withheld
+        assert low < product["bandwidth_share"] < high
     assert "unknown encoding" in command("mtp-bench", "kernels", "--encodings", "int4").error

@@ -125,9 +125,18 @@ def test_the_target_can_run_in_bfloat16(tiny_model):
     assert 0 < np.median(np.abs(exact - rounded)) < 0.03
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_the_torch_head_and_the_engines_agree_on_every_link(tiny_model, tmp_path, layout):
-    path = tiny_model(*layout)
+def with_yarn(config):
+    settings = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    config.get("text_config", config)["rope_parameters"] |= settings
+    return config
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, ("dense", "yarn"), ("granite", "yarn")], ids=str)
+def test_the_torch_head_and_the_engines_agree_on_every_link(tiny_model, tmp_path, tmp_path_factory, layout):
+    if layout[-1] == "yarn":
+        path = tiny.rewritten(tiny_model(layout[0]), tmp_path_factory.mktemp("yarn") / "m", config=with_yarn)
+    else:
+        path = tiny_model(*layout)
     checkpoint = open_checkpoint(path)
     weights, examples = noisy_head(checkpoint, tmp_path), answers(checkpoint, 6)
     batch = HeadRows(examples)

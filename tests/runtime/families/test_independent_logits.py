@@ -111,6 +111,9 @@ class Watched:
     def __getattr__(self, name):
         return getattr(self.ops, name)
 
+    def record(self, forward):
+        return None  # so that it sees arrays
+
     def add_norm(self, x, delta, gamma, eps):
         result = self.ops.add_norm(x, delta, gamma, eps)
         self.seen += [delta, *result]

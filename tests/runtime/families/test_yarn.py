@@ -9,11 +9,9 @@ from environment import needs_mlx
 from mtp.model import Model
 from mtp.training.export import write_head
 from mtp.training.initial import existing_weights
-from mtp.training.torch_ops import TorchOps
 from mtp_kernels.backends import make_ops
 from mtp_kernels.backends.reference import ReferenceOps
 from mtp_runtime.read.opening import open_checkpoint
-from mtp_runtime.target import Target
 from reference_head import ReferenceHead
 
 IDS = np.random.default_rng(0).integers(0, tiny.VOCABULARY, 24).tolist()
@@ -36,13 +34,6 @@ def test_every_back_end_gives_its_logits(tiny_model, tmp_path, kind):
     assert np.abs(expected - tiny.oracle_logits(tiny_model(kind), IDS)).max() > 2e-3
     for ops in (ReferenceOps(), *(make_ops(backend, "float32") for backend in BACKENDS)):
         np.testing.assert_allclose(Model(checkpoint, ops).logits(IDS), expected, atol=5e-5)
-    ops = TorchOps()
-    target = Target(ops, checkpoint.config, checkpoint.tensors)
-    state = target.new_state()
-    for layer, recurrent in zip(state.layers, checkpoint.config.recurrent, strict=True):
-        if not recurrent:
-            layer.reserve(1, len(IDS))
-    np.testing.assert_allclose(target.logits(target.forward(ops.tokens([IDS]), state))[0], expected, atol=5e-5)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ _FEATURES = {
     "avx2": "AVX2",
     "avx512": "AVX512",
     "avx512_vnni": "AVX512_VNNI",
+    "avx512_bf16": "AVX512_BF16",
     "avx_vnni": "AVX_VNNI",
     "neon": "DOTPROD",
 }
