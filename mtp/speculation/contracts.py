@@ -88,7 +88,7 @@ class Draft(_Guess):
         draft.parent = parent
         return draft
 
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc, override]
+    def _replace(self, **changes: Any) -> Self:
         fields: dict[str, Any] = self._asdict() | {"parent": self.parent} | changes
         return type(self)(**fields)
 

@@ -30,6 +30,7 @@ else:
     seconds = {{"1": 0.8, "2": 0.4}}[arguments[arguments.index("--spec-draft-n-max") + 1]]
     print(f"decoded    8 tokens in {{seconds:8.3f}} seconds\\nn_drafted = 8\\nn_accept  = 6", file=sys.stderr)
 """
+NATIVE = "AVX2 = 1 | AVX512 = 1 | AVX512_VNNI = 1 | AVX512_BF16 = 1 | AVX_VNNI = 1 | DOTPROD = 1"
 SMALL = ("--backend", "cpu", "--max-tokens", 4, "--prefill-tokens", 8)
 
 
@@ -42,7 +43,7 @@ def fake_llama_cpp(folder, features):
 
 def test_ratios_are_against_the_peers_best_draft_count(command, tiny_model, tmp_path):
     folder = fake_llama_cpp(
-        tmp_path, "AVX2 = 1 | AVX512 = 1 | AVX512_VNNI = 1 | AVX512_BF16 = 1 | AVX_VNNI = 1 | DOTPROD = 1"
+        tmp_path, NATIVE
     )
     flags = ("--model", tiny_model("moe", 4, "gguf"), "--llama-cpp", folder, "--block-size", "2,3", "--repeats", 3)
     report = command("mtp-bench", "peers", *flags, "--ik-llama-cpp", folder, *SMALL, "--json").json
@@ -63,7 +64,7 @@ def test_ratios_are_against_the_peers_best_draft_count(command, tiny_model, tmp_
 
 def test_every_engine_gets_the_sampling_settings(command, tiny_model, tmp_path):
     folder = fake_llama_cpp(
-        tmp_path, "AVX2 = 1 | AVX512 = 1 | AVX512_VNNI = 1 | AVX512_BF16 = 1 | AVX_VNNI = 1 | DOTPROD = 1"
+        tmp_path, NATIVE
     )
     flags = ("--model", tiny_model("moe", 4, "gguf"), "--llama-cpp", folder, "--block-size", 2, "--repeats", 1)
     outcome = command("mtp-bench", "peers", *flags, *SMALL, "--temperature", 0.7, "--repetition-penalty", 1.1)
