@@ -97,13 +97,10 @@ def test_accepting_everything_loses_in_kl_and_score_and_rejection_does_not(quick
     plain = run_sweep(**settings | {"block_size": 1, "out": quick["out"] / "plain"})
     records = pd.DataFrame({"prompt": plain.prompt, "answer": plain.text})
     settings |= {"prompts": records, "temperature": temperature, "verifier": ["rejection", anything]}
+    settings |= {"drafter": "head" if temperature else "lookup"}  # the demo's greedy head is too seldom wrong
     _, lossless, lossy = summarize(run_sweep(**settings, quality=True, score="exact")).to_dict("records")
-    assert (lossless["lossy"], lossy["lossy"], lossy["arm"]) == (
-        False,
-        True,
-        "bfloat16, verifier anything, lossy, block 8",
-    )
-    assert lossless["kl"] == 0 and lossy["kl"] > 0.02
+    assert (lossless["lossy"], lossy["lossy"]) == (False, True) and "verifier anything, lossy, block 8" in lossy["arm"]
+    assert lossless["kl"] == 0 and lossy["kl"] > 0.1
     if not temperature:
         assert (lossless["score"], lossless["score_change_ci"]) == (1, [0, 0]) and lossy["score_change"] <= -0.5
 
