@@ -35,6 +35,6 @@ class LookupDrafter(Drafter):
         if context.tree_nodes:
             yield from grow_tree(context, count, lambda paths: self.branch(context, paths))
         elif found := self.matches(context):
-            length, place, text = max(found, key=lambda match: match.length)
+            (length, place, _), text = max(found, key=lambda match: match.length), context.tokens
             for i in range(count):  # a copy that reaches the end goes on with its own output
                 yield Draft(text[place + i % (len(text) - place)], confidence_of(length + i))

@@ -6,7 +6,7 @@ import re
 import shutil
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import mtp
@@ -15,6 +15,7 @@ from mtp.speculation.drafters.lookup import LookupDrafter
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(1, 5), st.integers(1, 4))
+@example([0, 1, 0, 1], 3, 1)
 def test_lookup_copies_after_the_longest_latest_match(tokens, count, step):
     drafter, context = LookupDrafter(None), type("Context", (), {"tree_nodes": None})
     for end in range(1, len(tokens) + 1, step):
