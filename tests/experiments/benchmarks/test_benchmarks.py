@@ -42,9 +42,7 @@ def fake_llama_cpp(folder, features):
 
 
 def test_ratios_are_against_the_peers_best_draft_count(command, tiny_model, tmp_path):
-    folder = fake_llama_cpp(
-        tmp_path, NATIVE
-    )
+    folder = fake_llama_cpp(tmp_path, NATIVE)
     flags = ("--model", tiny_model("moe", 4, "gguf"), "--llama-cpp", folder, "--block-size", "2,3", "--repeats", 3)
     report = command("mtp-bench", "peers", *flags, "--ik-llama-cpp", folder, *SMALL, "--json").json
     ours, theirs = report["engines"]["mtp-bench"], report["engines"]["llama.cpp"]
@@ -63,9 +61,7 @@ def test_ratios_are_against_the_peers_best_draft_count(command, tiny_model, tmp_
 
 
 def test_every_engine_gets_the_sampling_settings(command, tiny_model, tmp_path):
-    folder = fake_llama_cpp(
-        tmp_path, NATIVE
-    )
+    folder = fake_llama_cpp(tmp_path, NATIVE)
     flags = ("--model", tiny_model("moe", 4, "gguf"), "--llama-cpp", folder, "--block-size", 2, "--repeats", 1)
     outcome = command("mtp-bench", "peers", *flags, *SMALL, "--temperature", 0.7, "--repetition-penalty", 1.1)
     assert "temperature 0.7, repetition_penalty 1.1" in outcome.out and "does not sample" in outcome.out
