@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from mtp_kernels.kv_types import KvTypes
 from mtp_kernels.ops import Array, Moe
 from mtp_kernels.weights import Stack
@@ -32,6 +35,9 @@ class ExpertSource(Protocol):
 
     def layer(self, stacks: Sequence[Stack]) -> Callable[[Array, Moe], Array]:
         """What stands in for `ops.moe` in the layer whose experts these are."""
+
+    def held(self) -> NDArray[np.bool_]:
+        """[layers of the trunk, experts]: which are in their slots now. It is a copy, and a dense layer has none."""
 
     def traffic(self) -> Traffic: ...
 

@@ -127,3 +127,12 @@ def test_a_failed_read_leaves_no_wrong_expert_in_a_slot(tiny_model, monkeypatch)
     with pytest.raises(mtp.MtpError, match="Input/output error"):
         mtp.generate(model, IDS, max_tokens=8)
     assert mtp.generate(model, IDS, max_tokens=8).token_ids == wanted
+
+
+@pytest.mark.parametrize(("kind", "counts"), [("moe", [3, 3, 3, 3]), ("qwen3_moe_mixed", [0, 3])])
+def test_the_stream_tells_which_experts_it_holds(tiny_model, kind, counts):
+    model = mtp.load(tiny_model(kind), backend="cpu", expert_cache=3)
+    stream = model.target.savings.stream
+    assert stream.held().shape == (len(counts), 12) and not stream.held().any()
+    model.logits([5])
+    assert stream.held().sum(1).tolist() == counts

@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Array, Mlp, Moe, Ops
@@ -36,12 +37,20 @@ class ExpertStream:
         mapped = {id(place.mapping): place for place in joined(arrays)}
         self._files = {key: WeightFile(place, file_cache) for key, place in mapped.items()}
         self._sparse = joined(checkpoint.sparse_arrays(experts=False))
+        config = checkpoint.config
+        assert config.moe
+        self._held = np.zeros((len(config.recurrent), config.moe.experts), bool)
+        # The trunk makes its layers first, and in order; any that follow are its head's.
+        self._trunk_rows = (self._held[layer] for layer in range(len(self._held)) if config.has_experts(layer))
 
     def file_of(self, place: Place) -> WeightFile:
         return self._files[id(place.mapping)]
 
     def layer(self, stacks: Sequence[Stack]) -> "StreamedExperts":
-        return StreamedExperts(self, stacks)
+        return StreamedExperts(self, stacks, next(self._trunk_rows, None))
+
+    def held(self) -> NDArray[np.bool_]:
+        return self._held.copy()
 
     def traffic(self) -> Traffic:
         return replace(self.totals)
@@ -64,8 +73,8 @@ class ExpertStream:
 class StreamedExperts:
     """One layer's slots. The least recently used is filled next."""
 
-    def __init__(self, stream: ExpertStream, stacks: Sequence[Stack]) -> None:
-        self._stream = stream
+    def __init__(self, stream: ExpertStream, stacks: Sequence[Stack], shown: NDArray[np.bool_] | None) -> None:
+        self._stream, self._shown = stream, shown
         self._layout = layout = Layout(stacks, stream.file_of)
         in_place = all(map(stream.ops.reads_in_place, layout.samples))
         buffers = aligned_bytes(stream.slots * layout.slot_bytes * in_place).reshape(stream.slots, -1)
@@ -104,6 +113,9 @@ class StreamedExperts:
         finally:  # after an error, no read may go on into a slot that is handed out again
             wait([job for _, _, jobs in coming for job in jobs])
             self._free += [slot for _, slot, _ in coming]
+            if self._shown is not None:
+                self._shown[:] = False
+                self._shown[list(held)] = True
 
     def __call__(self, x: Array, weights: Moe) -> Array:
         """What `ops.moe` gives, from the same sums in the same order."""
