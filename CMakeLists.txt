@@ -18,6 +18,7 @@ find_package(Threads REQUIRED)
 add_library(mtp_engine STATIC
   ${src}/attention.cpp ${src}/bus_guard.cpp ${src}/dispatch.cpp ${src}/engine.cpp
   ${src}/feed_forward.cpp ${src}/gated_delta.cpp ${src}/kv_format.cpp ${src}/operations.cpp ${src}/pool.cpp
+  ${src}/routing.cpp
   ${src}/program.cpp ${src}/shortlist.cpp)
 target_compile_options(mtp_engine PRIVATE ${exact_floats})
 target_include_directories(mtp_engine INTERFACE ${src})

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from mtp_kernels.errors import MtpError, MtpWarning
 
 if TYPE_CHECKING:
+    from mtp_runtime.routing import Routing
+
     from . import drafters, verifiers
     from .api import generate, stream
     from .engine.result import Result
@@ -26,6 +28,7 @@ __all__ = [
     "Predictor",
     "Result",
     "Round",
+    "Routing",
     "drafters",
     "generate",
     "load",
@@ -37,7 +40,7 @@ _HOMES = {
     **dict.fromkeys(("generate", "stream"), "api"),
     "Predictor": "predictors",
     "Result": "engine.result",
-    **dict.fromkeys(("Context", "DepthPolicy", "Draft", "Drafter", "Round"), "speculation.contracts"),
+    **dict.fromkeys(("Context", "DepthPolicy", "Draft", "Drafter", "Round", "Routing"), "speculation.contracts"),
     "Distribution": "speculation.sampling",
 }
 

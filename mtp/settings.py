@@ -183,6 +183,9 @@ class SpeculationOptions(TypedDict, Generic[ModelT, DrafterT, VerifierT, PolicyT
         Setting(None, "Chooses each round's depth within the block size: fixed, auto, or one from a package."),
     ]
     min_confidence: Annotated[float, Setting(0.0, "Stop drafting at the first draft less confident than this.", 0, 1)]
+    expert_budget: Annotated[
+        int | None, Setting(None, "Lossy: a block reads at most this many experts in each layer.", 1, 4096)
+    ]
 
 
 class CallOptions(TypedDict, total=False):
@@ -190,6 +193,7 @@ class CallOptions(TypedDict, total=False):
 
     seed: Annotated[int | None, Setting(None, "For sampling. Default: a new one each time.", 0, 2**63 - 1)]
     tools: Annotated[Sequence[Mapping[str, Any]] | None, Setting(None, "In OpenAI's form, for the chat template.")]
+    record_routing: Annotated[bool, Setting(False, "Keep each row's experts and router weights, by layer.")]
 
 
 Table = dict[str, Setting]

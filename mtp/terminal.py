@@ -25,7 +25,7 @@ def note(text: str) -> None:
 
 
 def print_json(content: Any) -> None:
-    print(json.dumps(content, allow_nan=False))
+    print(json.dumps(content, allow_nan=False, default=lambda array: array.tolist()))
 
 
 def _parts(needed: Sequence[int], keys: int, width: int) -> list[list[int]]:

@@ -31,22 +31,6 @@ struct Hidden {
   }
 };
 
-// The k largest logits, best first and lowest index on a tie, and their softmax: over those k if `normalized`,
-// else over all. It overwrites the logits.
-void route(const Kernels& kernels, float* logits, int experts, int k, bool normalized, int* chosen, float* weights) {
-  int held = 0;
-  for (int expert = 0; expert < experts; ++expert) {
-    if (held == k && !(logits[expert] > weights[k - 1])) continue;
-    int at = held < k ? held++ : k - 1;
-    for (; at > 0 && logits[expert] > weights[at - 1]; --at) weights[at] = weights[at - 1], chosen[at] = chosen[at - 1];
-    weights[at] = logits[expert], chosen[at] = expert;
-  }
-  float top;
-  float total = kernels.exponentiate(weights, k, &top);
-  if (!normalized) total = kernels.exponentiate(logits, experts, &top);
-  for (int rank = 0; rank < k; ++rank) weights[rank] /= total;
-}
-
 }  // namespace
 
 void mlp(Engine& engine, Input x, const Mlp& w, float* out) {
@@ -56,8 +40,8 @@ void mlp(Engine& engine, Input x, const Mlp& w, float* out) {
   engine.run({engine.product(w.down[0], hidden.input, out, x.rows)});
 }
 
-void moe(Engine& engine, Input x, const Moe& w, float* out) {
-  const int experts = int(w.experts.gate.size()), k = w.top_k, rows = x.rows, width = x.columns;
+void moe(Engine& engine, Input x, const Moe& w, float* out, int* chosen, float* shares) {
+  const int experts = int(w.experts.gate.size()), k = w.choosing.top_k, rows = x.rows, width = x.columns;
   require(w.router.rows == experts && (!w.shared || w.shared->gate.rows == 1), "the router does not fit the experts");
   require(k >= 1 && k <= experts && int64_t(rows) * k < INT32_MAX, "top_k is out of range");
   const int pairs = rows * k;  // pair p is rank p % k of row p / k
@@ -77,9 +61,8 @@ void moe(Engine& engine, Input x, const Moe& w, float* out) {
   products[0].round = false;
   engine.run(products);
 
-  int *chosen = arena.take<int>(pairs), *by_expert = arena.take<int>(pairs), *sources = arena.take<int>(pairs);
-  float* weights = arena.take<float>(pairs);
-  choose_experts(engine, logits, rows, experts, k, w.normalized, chosen, weights);
+  int *by_expert = arena.take<int>(pairs), *sources = arena.take<int>(pairs);
+  choose_experts(engine, {logits, rows, experts}, w.choosing, chosen, shares);
   std::iota(by_expert, by_expert + pairs, 0);
   std::sort(by_expert, by_expert + pairs,
             [&](int a, int b) { return std::pair(chosen[a], a) < std::pair(chosen[b], b); });
@@ -111,19 +94,7 @@ void moe(Engine& engine, Input x, const Moe& w, float* out) {
         engine.product(w.experts.down[expert], routed.input, results, count, by_expert + first, by_expert + first));
   });
   engine.run(products);
-  add_experts(engine, rows, width, k, shared_logits, weights, results, out);
-}
-
-void choose_experts(Engine& engine, const float* logits, int rows, int experts, int k, bool normalized, int* chosen,
-                    float* shares) {
-  float* scratch = engine.arena.take<float>(size_t(rows) * experts);
-  std::copy_n(logits, size_t(rows) * experts, scratch);
-  engine.for_rows(rows, 4 * experts, [&](int64_t row) {
-    route(engine.kernels, scratch + row * experts, experts, k, normalized, chosen + row * k, shares + row * k);
-  });
-  std::vector<bool> seen(experts);
-  for (int64_t pair = 0; pair < int64_t(rows) * k; ++pair) seen[chosen[pair]] = true;
-  engine.experts_read += std::count(seen.begin(), seen.end(), true);
+  add_experts(engine, rows, width, k, shared_logits, shares, results, out);
 }
 
 void add_experts(Engine& engine, int rows, int width, int k, const float* shared_logits, const float* shares,

@@ -3,7 +3,7 @@
 #include <optional>
 #include <span>
 
-#include "engine.h"
+#include "routing.h"
 
 namespace mtp {
 
@@ -21,20 +21,17 @@ struct SharedExpert {
 struct Moe {
   const Matrix& router;
   Mlp experts;
-  int top_k;
-  bool normalized;  // the chosen experts' shares are rescaled to add up to 1
+  Choosing choosing;
   std::optional<SharedExpert> shared;
 };
 
-// Both write [x.rows, x.columns].
+// Both write [x.rows, x.columns]. `chosen` and `shares` get [x.rows, top_k].
 void mlp(Engine& engine, Input x, const Mlp& weights, float* out);
-void moe(Engine& engine, Input x, const Moe& weights, float* out);
+void moe(Engine& engine, Input x, const Moe& weights, float* out, int* chosen, float* shares);
 
-// The first and last steps of `moe`, for a caller that runs the experts itself. `chosen` and `shares`
-// are [rows, k], and `results` has a row for each. `out` holds the shared expert's result, and gets the sum.
+// The last step of `moe`, for a caller that runs the experts itself. `shares` is [rows, k], and `results` has a row
+// for each. `out` holds the shared expert's result, and gets the sum.
 // Without a shared expert, `shared_logits` is null and `out` is only written.
-void choose_experts(Engine& engine, const float* logits, int rows, int experts, int k, bool normalized, int* chosen,
-                    float* shares);
 void add_experts(Engine& engine, int rows, int width, int k, const float* shared_logits, const float* shares,
                  const float* results, float* out);
 

@@ -57,10 +57,14 @@ Activations mlp(Engine& engine, const Activations& x, const Mlp& weights) {
   return out;
 }
 
-Activations moe(Engine& engine, const Activations& x, const Moe& weights) {
+std::vector<Activations> moe(Engine& engine, const Activations& x, const Moe& weights) {
+  const size_t k = checked(weights.choosing.top_k, weights.router.rows);
   Activations out = Activations::make(x.rows, x.columns);
-  mtp::moe(engine, x.input(), weights, out.data);
-  return out;
+  Activations experts = Activations::make(x.rows, k), shares = Activations::make(x.rows, k);
+  int* chosen = engine.arena.take<int>(x.rows * k);
+  mtp::moe(engine, x.input(), weights, out.data, chosen, shares.data);
+  std::copy_n(chosen, x.rows * k, experts.data);
+  return {out, experts, shares};
 }
 
 Activations gated_delta(Engine& engine, GatedDeltaState& state, const Activations& qkv, const Activations& z,

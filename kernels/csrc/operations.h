@@ -54,7 +54,8 @@ Activations rms_norm(Engine& engine, const Activations& x, std::span<const float
 std::vector<Activations> project(Engine& engine, const Activations& x, const std::vector<const Matrix*>& weights,
                                  bool round);
 Activations mlp(Engine& engine, const Activations& x, const Mlp& weights);
-Activations moe(Engine& engine, const Activations& x, const Moe& weights);
+// The result, each row's experts (as floats) and their shares.
+std::vector<Activations> moe(Engine& engine, const Activations& x, const Moe& weights);
 Activations gated_delta(Engine& engine, GatedDeltaState& state, const Activations& qkv, const Activations& z,
                         const Activations& a, const Activations& b, bool speculative, Parents parents);
 // `q` may have no rows.

@@ -81,6 +81,7 @@ class AttentionSpec:
         return replace(self, query_norm=self.query_norm * gains, rotated_gain=1.0)
 
 
+SET_BACK = 1e4  # what ranks an expert behind all others: more than any router's logits differ by
 PHASES = ("gdn", "attention", "experts", "lm_head", "drafting")
 
 
@@ -106,6 +107,21 @@ class Moe(NamedTuple):
     shared_gate: Handle | None = None  # None without a shared expert
     shared: Mlp | None = None
     normalized: bool = True  # the chosen experts' shares are rescaled to add up to 1
+    # For each block of rows, its first row and the most experts that it may have, or 0. It keeps its first row's
+    # experts and those to which the other rows give the largest shares, and those rows choose again among them.
+    budgets: tuple[tuple[int, int], ...] = ()
+    preferred: tuple[int, ...] = ()  # experts that rank before all others
+
+    def blocks(self, rows: int) -> list[tuple[slice, int]]:
+        """Each block's rows, and its budget."""
+        ends = [*(first for first, _ in self.budgets[1:]), rows]
+        return [(slice(first, end), budget) for (first, budget), end in zip(self.budgets, ends, strict=False)]
+
+
+class Mixture(NamedTuple):
+    output: Array
+    experts: Array  # [rows, top_k], of any type of number
+    shares: Array
 
 
 class LayerState(Protocol):
@@ -290,7 +306,7 @@ class Ops(ABC):
     def mlp(self, x: Array, weights: Mlp) -> Array: ...
 
     @abstractmethod
-    def moe(self, x: Array, weights: Moe) -> Array: ...
+    def moe(self, x: Array, weights: Moe) -> Mixture: ...
 
     def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
         """The first step of `moe`: each row's experts, on the host, and their shares. Both are [rows, top_k]."""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 PrefixCache = Annotated[int, Option(min=0, max=10**9, help="Memory for the states of earlier turns; 0 keeps none.")]
 _PREFIX_CACHE_MB = 2000
+_NOT_IN_CHAT = ("raw", "ignore_eos", "record_routing")
 
 
 def _settings(*left_out: str, **defaults: Any) -> list[Setting]:
@@ -107,6 +108,8 @@ def generate(
     rows = [whole_numbers(row, "--prompt-ids") for row in (prompt_ids or "").rstrip("; \n").split(";")]
     if len(rows) > 1 and [] in rows:
         raise MtpError(f"row {rows.index([]) + 1} of --prompt-ids is empty; give it a token, or remove its ;")
+    if flags["record_routing"] and not json:
+        raise MtpError("--record-routing shows only in the JSON; add --json")
     if profile and len(rows) > 1:
         raise MtpError("--profile takes one prompt; give one row of --prompt-ids")
     model, options = _load(flags)
@@ -137,7 +140,7 @@ def generate(
     generation.warn_if_implausible()
 
 
-@with_flags(_settings("raw", "ignore_eos", max_tokens=4096))
+@with_flags(_settings(*_NOT_IN_CHAT, max_tokens=4096))
 def chat(
     command_line: Context,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
@@ -156,9 +159,7 @@ def chat(
     Session(model, options | taken, system, color, prefix_cache_mb * 10**6).run()
 
 
-@with_flags(
-    [replace(BATCH_SIZE, default=8, most=256), *_settings("raw", "ignore_eos", max_tokens=8192, temperature=1.0)]
-)
+@with_flags([replace(BATCH_SIZE, default=8, most=256), *_settings(*_NOT_IN_CHAT, max_tokens=8192, temperature=1.0)])
 def serve(
     command_line: Context,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",

@@ -1,7 +1,7 @@
 """One sequence in the decode loop: its state, and its own part in each step of a round."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Array
 from mtp_kernels.trees import Tree, tree_of
 from mtp_runtime.layers import Hidden
+from mtp_runtime.routing import Routes, Steering
 from mtp_runtime.state import State
 from mtp_runtime.target import Target
 
@@ -47,6 +48,7 @@ class Verification:
     hidden: Hidden
     verdict: Verdict
     experts: int | None  # distinct ones that the whole pass read
+    routes: Routes | None
     drafted: Sequence[int] = ()  # these two are known once it has been accepted
     tokens: Sequence[int] = ()
 
@@ -80,12 +82,13 @@ class Decoding:
     synchronised: bool = False  # waits after each phase, so that a lazy back end's can be timed
     tree_nodes: int | None = None
     deepest: int | None = None  # of drafts; by default, as many as the policy may have
+    steering: Steering = field(default_factory=Steering)
 
     def __post_init__(self) -> None:
         target, layers = self.target, len(self.target.config.recurrent)
-        self.state = target.new_state()
         self.context = Context(target.ops, target.config.vocabulary, self.sampler, self.policy.reads_confidence, layers)
         self.context.tree_nodes = self.tree_nodes
+        self._take(target.new_state())
         self.failure: Exception | None = None
         self.allowed, self._stops = 0, frozenset[int]()
         self.queued: Verification | None = None  # the next round's, if it has been started ahead
@@ -94,6 +97,10 @@ class Decoding:
         if not wanted <= set(range(-layers, layers)):
             raise MtpError(f"the drafter's layers must be from 0 to {layers - 1}, or -{layers} to -1, not {wanted}")
         self.tapped = frozenset(layer % layers for layer in wanted)
+
+    def _take(self, state: State) -> None:
+        self.state = self.context.state = state
+        state.steering = self.steering
 
     @property
     def tokens(self) -> list[int]:
@@ -107,13 +114,15 @@ class Decoding:
         """A copy that another sequence can start from, unless the drafter must see every token."""
         if self.failure or (self.drafter and not self.drafter.reuses_prefixes):
             return None
+        if self.steering.budget and not self.context.prefilling:  # its rows are not those that the model would give
+            return None
         state = self.state.copy()
         self.target.ops.finish((), state.layers)
         return Snapshot(state, self.drafter.save_prefix(self.context) if self.drafter else None)
 
     def restore(self, snapshot: Snapshot, prompt: Sequence[int]) -> None:
         """Starts from a snapshot, before the prefill. The prompt must begin with the tokens that it had."""
-        self.state = snapshot.state.copy()
+        self._take(snapshot.state.copy())
         self.context.tokens = list(prompt[: self.state.length + 1])
         if self.drafter:
             self.drafter.restore_prefix(snapshot.of_drafter)
@@ -230,6 +239,7 @@ class Decoding:
             confidences=tuple(block.confidences) if read else (),
             parents=tuple(parents_of(block.drafts)) if block.tree else (),
             distinct_experts=verified.experts,
+            routing=verified.routes.read() if verified.routes else None,
             **times,
         )
         try:

@@ -12,6 +12,7 @@ from mtp_kernels.kv_types import KvTypes
 from mtp_kernels.ops import Cost
 from mtp_runtime.footprint import peak_resident_bytes
 from mtp_runtime.layers import Hidden
+from mtp_runtime.routing import Routing, Steering
 from mtp_runtime.savings import Traffic
 
 from ..model import Model, non_finite_error
@@ -67,6 +68,7 @@ class Generation:
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] = []  # from its second token on
         self._prompt_top: int | None = None
+        self._prompt_routing: list[Routing] = []
         self._decoding: Decoding | None = None
         self._prefill_traffic = self._traffic = Traffic()
 
@@ -75,13 +77,9 @@ class Generation:
         policy = request.policy(request.tree_nodes or request.block_size - 1)
         policy = policy.for_trees() if request.tree_nodes else policy
         if policy.outlasts_sequence:
-            drafting = (
-                request.block_size,
-                request.tree_nodes,
-                request.drafter,
-                request.draft_model,
-            )
-            key = (type(policy), *drafting, request.sampling, request.verifier, request.min_confidence)
+            drafting = (request.block_size, request.tree_nodes, request.drafter, request.draft_model)
+            accepting = (request.sampling, request.verifier, request.min_confidence, request.expert_budget)
+            key = (type(policy), *drafting, *accepting)
             lasting = self.model.lasting.setdefault(DepthPolicy, {})
             policy = lasting[key] = lasting.pop(key, policy)
             if len(lasting) > _MOST_LASTING:
@@ -100,6 +98,8 @@ class Generation:
     def _note_prompt(self, hidden: Hidden, following: Sequence[int]) -> None:
         if self._prompt_top is not None:
             self.prompt_logprobs += prompt_logprobs(self.model.target, hidden, following, self._prompt_top)
+        if self.request.record_routing and self._decoding and (routes := self._decoding.state.routes):
+            self._prompt_routing.append(routes.read())
 
     def _explained(self, error: Exception) -> Exception:
         if not isinstance(error, NonFiniteLogits):
@@ -116,9 +116,11 @@ class Generation:
         target, prompt, began = self.model.target, self.request.prompt_ids, time.perf_counter()
         roles = (self.drafter, self.policy, self._sampler, self.acceptor)
         reach = (self.request.tree_nodes, self.request.block_size - 1)
-        self._decoding = decoding = Decoding(target, *roles, self.synchronised, *reach)
+        steering = Steering(self.request.record_routing, self.request.expert_budget or 0)
+        self._decoding = decoding = Decoding(target, *roles, self.synchronised, *reach, steering)
         if prefixes:
-            if self._prompt_top is None and (snapshot := prefixes.longest(prompt)):  # it holds no scores
+            reads_prompt = self._prompt_top is not None or steering.recorded  # a snapshot holds neither
+            if not reads_prompt and (snapshot := prefixes.longest(prompt)):
                 decoding.restore(snapshot, prompt)
                 self.cached = decoding.state.length
             for border in borders:
@@ -245,7 +247,9 @@ class Generation:
             round_accepted=[r.accepted for r in self.rounds],
             tree_nodes=self.request.tree_nodes,
             round_parents=[list(r.parents or chain(len(r.drafts))) for r in self.rounds] if branched else None,
-            lossy=self.request.block_size > 1 and verifiers.is_lossy(self.request.verifier),
+            lossy=self.request.is_lossy,
+            prompt_routing=Routing.joined(self._prompt_routing) if self._prompt_routing else None,
+            round_routing=[r.routing for r in self.rounds if r.routing] if self._prompt_routing else None,
             prefill_s=self._prefill_s,
             decode_s=self._decode_s,
             decode_tok_s=(len(tokens) - 1) / self._decode_s if self.rounds else None,

@@ -57,6 +57,12 @@ class Request:
     policy: Callable[[int], DepthPolicy]
     min_confidence: float
     policy_name: str
+    expert_budget: int | None
+    record_routing: bool
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.block_size > 1 and (verifiers.is_lossy(self.verifier) or bool(self.expert_budget))
 
 
 def needs_head(drafter: Callable[..., Any]) -> bool:
@@ -125,6 +131,15 @@ def check_tree(verifier: Verifier, sampling: Sampling) -> None:
         raise MtpError(NO_TREES)
 
 
+def check_experts(checkpoint: Checkpoint, budget: int | None, record_routing: bool = False) -> None:
+    moe = checkpoint.config.moe
+    if not moe and (budget or record_routing):
+        flag = "--expert-budget" if budget else "--record-routing"
+        raise MtpError(f"{checkpoint.path} is a dense model, so it routes nothing; drop {flag}")
+    if moe and budget and budget < moe.top_k:
+        raise MtpError(f"an expert budget of {budget} cannot hold one token's experts; give at least {moe.top_k}")
+
+
 def checked_request(model: Model, prompt: Prompt, options: Options) -> Request:
     values = resolved(DECODING, options)
     checkpoint, drafter = model.checkpoint, chosen_drafter(values)
@@ -136,6 +151,9 @@ def checked_request(model: Model, prompt: Prompt, options: Options) -> Request:
         raise MtpError("--tree-nodes needs drafts; give a --block-size above 1, and a --head or another --drafter")
     if tree_nodes:
         check_tree(verifier, sampling)
+    if values["expert_budget"] and block_size == 1:
+        raise MtpError("--expert-budget limits drafts; give a --block-size above 1, and a --head or another --drafter")
+    check_experts(checkpoint, values["expert_budget"], values["record_routing"])
     seed = secrets.randbits(32) if values["seed"] is None else values["seed"]
     tools = {"tools": values["tools"]} if values["tools"] else None
     ids = checked_ids(checkpoint, encode(checkpoint, prompt, values["raw"], values["thinking"], tools))
@@ -154,4 +172,6 @@ def checked_request(model: Model, prompt: Prompt, options: Options) -> Request:
         policy=registry.find("policy", policy),
         min_confidence=values["min_confidence"],
         policy_name=registry.name_of(policy),
+        expert_budget=values["expert_budget"],
+        record_routing=values["record_routing"],
     )

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from mtp_runtime.routing import Routing
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
@@ -31,7 +33,10 @@ class Result:
     kv_type_used: str = ""  # K/V
     tree_nodes: int | None = None
     round_parents: list[list[int]] | None = None  # for trees: each draft's parent, or -1 for the round's first token
-    lossy: bool = False  # the verifier's text is not distributed as the target's
+    lossy: bool = False  # its verifier or its expert budget makes the text differ from the target's
+    # With `record_routing`. A round's rows are its first token and then every draft that was verified.
+    prompt_routing: Routing | None = None
+    round_routing: list[Routing] | None = None
     # With streamed experts. All but the last are of decoding, and a batch's sequences share them.
     expert_slots: int | None = None
     expert_hits: int | None = None

@@ -27,6 +27,7 @@ def verify(blocks: Mapping[Decoding, Block]) -> dict[Decoding, Verification]:
             hidden if alone else hidden.rows(own),
             sequence.acceptor(scores if alone else scores.rows(own), block.tokens, block.drafts),
             experts,
+            sequence.state.routes,
         )
         for (sequence, block), own in zip(blocks.items(), rows, strict=True)
     }

@@ -11,6 +11,8 @@ from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Ids, Ops
 from mtp_kernels.weights import Floats
 from mtp_runtime.layers import Hidden
+from mtp_runtime.routing import Routing
+from mtp_runtime.state import State
 
 from ..model import Model
 from ..predictors import Prediction
@@ -41,6 +43,7 @@ class Round:
     batch_size: int = 1  # the sequences in the pass; they share `seconds`, `verify_s`, the experts and the wait
     parents: tuple[int, ...] = ()  # of the drafts, if they branch
     steady: bool = True  # if not, it has no drafts, and is at an end of a run of passes that a lazy back end overlaps
+    routing: Routing | None = None  # of its first token and every draft, if it is recorded or the policy reads it
 
     @property
     def accepted(self) -> int:
@@ -109,6 +112,7 @@ class Context:
         self.vocabulary = vocabulary
         self.prefilling = True  # the rows that are being observed are the prompt's
         self.rows = Hidden(None, None)  # the newly committed ones, on the device, for a `Predictor`
+        self.state: State  # the target's, which has consumed all of `tokens` but the last; only a copy may be run
         self.tree_nodes: int | None = None  # the request's: if it is set, a tree is wanted
         self.depth = 0  # that this round's drafts may reach
         self.least_extended = 0.0  # the path confidence below which the policy wants a draft to have no children

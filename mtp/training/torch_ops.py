@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mtp_kernels.ops import AttentionSpec, Mlp, Moe, Ops
+from mtp_kernels.ops import AttentionSpec, Mixture, Mlp, Moe, Ops
 from mtp_kernels.trees import Tree
 from mtp_kernels.weights import Floats, Stack, Weight
 
@@ -83,7 +83,7 @@ class TorchOps(Ops):
     def mlp(self, x: Tensor, weights: Mlp) -> Tensor:
         return self.linear(functional.silu(self.linear(x, weights.gate)) * self.linear(x, weights.up), weights.down)
 
-    def moe(self, x: Tensor, weights: Moe) -> Tensor:
+    def moe(self, x: Tensor, weights: Moe) -> Mixture:
         assert weights.experts
         logits = self.logits(x, weights.router)
         scores, chosen = logits.topk(weights.top_k)
@@ -97,9 +97,9 @@ class TorchOps(Ops):
         ]
         ranked = torch.cat(results)[order.argsort()].unflatten(0, chosen.shape)
         routed: Tensor = (ranked * shares[..., None]).sum(1)
-        if not weights.shared or weights.shared_gate is None:
-            return routed
-        return routed + self.linear(x, weights.shared_gate).sigmoid() * self.mlp(x, weights.shared)
+        if weights.shared and weights.shared_gate is not None:
+            routed = routed + self.linear(x, weights.shared_gate).sigmoid() * self.mlp(x, weights.shared)
+        return Mixture(routed, chosen, shares)
 
     def _place(self, spec: AttentionSpec, heads: Tensor, gamma: Any, cos: Tensor, sin: Tensor) -> Tensor:
         heads = heads if gamma is None else self.rms_norm(heads, gamma, spec.eps)

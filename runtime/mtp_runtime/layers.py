@@ -13,6 +13,7 @@ from mtp_kernels.trees import Tree
 from mtp_kernels.weights import Stack
 
 from .config import ModelConfig, Sight
+from .routing import PassSteering, Routes
 from .savings import IN_MEMORY, Savings
 from .schema import Tensors, floats
 from .state import Batch, State
@@ -149,7 +150,7 @@ class Layer:
             else Attention(ops, config, tensors, f"{prefix}.self_attn", savings.kv_types, config.sight(index))
         )
         self.mlp: Mlp | Moe
-        self.feed: Callable[[Array, Any], Array]
+        self.feed: Callable[[Array, Any], Any]
         if moe and config.has_experts(index):
             self.mlp = Moe(
                 top_k=moe.top_k,
@@ -176,7 +177,7 @@ class Decoder:
         phase: str = "",
         layer_class: type[Layer] = Layer,
     ) -> None:
-        self._ops = ops
+        self._ops, self._stream = ops, savings.stream
         self._eps, self._branch = config.eps, config.multipliers.residual
         self._recurrent = recurrent = config.recurrent
         self._layers = [layer_class(ops, config, tensors, index, savings) for index in range(len(recurrent))]
@@ -186,7 +187,7 @@ class Decoder:
         # A layer's last residual sum is fused with the norm that follows it.
         self._next_norms = [*(layer.input_norm for layer in self._layers[1:]), final_norm]
         self._is_recordable = layer_class is Layer and not savings.stream  # it does nothing but call operations
-        self._programs: dict[tuple[bool, tuple[int, ...]], Program | None] = {}
+        self._programs: dict[tuple[bool, tuple[int, ...], PassSteering], Program | None] = {}
 
     def new_state(self) -> State:
         return State([layer.mixer.new_state() for layer in self._layers], self._recurrent)
@@ -207,14 +208,16 @@ class Decoder:
         spans: Callable[[int], Spans],
         speculative: bool,
         tapped: Collection[int],
+        steering: PassSteering,
         last_only: bool = False,
         mixer_input: Array | None = None,
-    ) -> Hidden:
+    ) -> tuple[Hidden, list[Array]]:
+        """The rows, and if they are recorded, the arrays of their routes."""
         ops, eps, branch = self._ops, self._eps, self._branch
         steps = zip(self._layers, self._next_norms, self._phases, strict=True)
         ops.enter(self._phases[0][0])
         normed = ops.rms_norm(x, self._layers[0].input_norm, eps) if mixer_input is None else mixer_input
-        taps = {}
+        taps, routes = {}, []
         for index, (layer, next_norm, (mixing, feeding)) in enumerate(steps):
             trim = last_only and layer is self._layers[-1]
             ops.enter(mixing)
@@ -222,29 +225,39 @@ class Decoder:
             mixed = mixed if branch == 1 else ops.scale(mixed, branch)
             x, middle = ops.add_norm(x[-1:] if trim else x, mixed, layer.mlp_norm, eps)
             ops.enter(feeding)
-            fed = layer.feed(middle, layer.mlp)
+            if isinstance(layer.mlp, Moe):
+                fed, *route = layer.feed(middle, steering.steered(layer.mlp, index))
+                routes += route if steering.recorded else ()
+            else:
+                fed = layer.feed(middle, layer.mlp)
             fed = fed if branch == 1 else ops.scale(fed, branch)
             x, following = ops.add_norm(x, fed, next_norm, eps)
             if index in tapped:
                 taps[index] = Tap(normed, mixed, middle, fed, x)
             normed = following
-        return Hidden(normed, x, taps)
+        return Hidden(normed, x, taps), routes
 
-    def _run_recorded(self, x: Array, batch: Batch, speculative: bool, tapped: tuple[int, ...]) -> Hidden | None:
+    def _run_recorded(
+        self, x: Array, batch: Batch, speculative: bool, tapped: tuple[int, ...], steering: PassSteering
+    ) -> tuple[Hidden, list[Array]] | None:
         """As `_run`, in one call of a back end that can record it."""
 
         def forward(rows: Array) -> list[Array]:
-            hidden = self._run(rows, lambda layer: [(layer, slice(None), None)], speculative, tapped)
-            return [hidden.normed, hidden.residual, *(array for layer in tapped for array in hidden.taps[layer])]
+            hidden, routes = self._run(rows, lambda layer: [(layer, slice(None), None)], speculative, tapped, steering)
+            taps = (array for layer in tapped for array in hidden.taps[layer])
+            return [hidden.normed, hidden.residual, *taps, *routes]
 
-        if (speculative, tapped) not in self._programs:
-            self._programs[speculative, tapped] = self._ops.record(forward)
-        if (program := self._programs[speculative, tapped]) is None:
+        if len(steering.budgets) > 1:  # a batch's blocks start at other rows in every pass
+            return None
+        if (key := (speculative, tapped, steering)) not in self._programs:
+            self._programs[key] = self._ops.record(forward)
+        if (program := self._programs[key]) is None:
             return None
         sequences = [(state.layers, rows.stop - rows.start, tree) for state, rows, tree in zip(*batch, strict=True)]
         normed, residual, *rest = program(x, sequences)
         size = len(Tap._fields)
-        return Hidden(normed, residual, {layer: Tap(*rest[at * size :][:size]) for at, layer in enumerate(tapped)})
+        taps = {layer: Tap(*rest[at * size :][:size]) for at, layer in enumerate(tapped)}
+        return Hidden(normed, residual, taps), rest[len(tapped) * size :]
 
     def __call__(
         self,
@@ -269,11 +282,13 @@ class Decoder:
         def spans(layer: int) -> Spans:
             return [(each.layers[layer], rows, own) for each, rows, own in zip(*batch, strict=True)]
 
-        hidden = None
+        asked, ran = [each.steering for each in batch.states], None
+        steering = PassSteering.of(asked, batch.rows, speculative, self._stream)
         if self._is_recordable and mixer_input is None and x.shape[0] <= (1 if last_only else _MOST_RECORDED):
-            hidden = self._run_recorded(x, batch, speculative, tuple(sorted(tapped)))
-        hidden = hidden or self._run(x, spans, speculative, tapped, last_only, mixer_input)
+            ran = self._run_recorded(x, batch, speculative, tuple(sorted(tapped)), steering)
+        hidden, routes = ran or self._run(x, spans, speculative, tapped, steering, last_only, mixer_input)
         for each, rows in zip(batch.states, batch.rows, strict=True):
+            each.routes = Routes(self._ops, routes, rows) if routes and each.steering.recorded else None
             if speculative:
                 each.pending += rows.stop - rows.start
             else:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mtp_kernels.kv_types import KvTypes
-from mtp_kernels.ops import Array, Moe
+from mtp_kernels.ops import Array, Mixture, Moe
 from mtp_kernels.weights import Stack
 
 
@@ -33,7 +33,7 @@ class ExpertSource(Protocol):
 
     slots: int  # in each layer
 
-    def layer(self, stacks: Sequence[Stack]) -> Callable[[Array, Moe], Array]:
+    def layer(self, stacks: Sequence[Stack]) -> Callable[[Array, Moe], Mixture]:
         """What stands in for `ops.moe` in the layer whose experts these are."""
 
     def held(self) -> NDArray[np.bool_]:

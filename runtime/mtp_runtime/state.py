@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from mtp_kernels.trees import Tree
 
+from .routing import Routes, Steering
+
 
 class State:
     """What one sequence has left in each layer."""
@@ -13,6 +15,8 @@ class State:
         self.layers = layers
         self.length = 0  # committed rows
         self.pending = 0  # speculative rows that await `commit`
+        self.steering = Steering()  # a copy does not inherit it
+        self.routes: Routes | None = None  # of its last pass, if they are recorded and the layers have experts
         self._recurrent = recurrent
 
     def commit(self, kept: int | Sequence[int]) -> None:

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from mtp import MtpError
-from mtp.engine.request import DEFAULT_BLOCK_SIZE, check_tree, checked_block_size, chosen_drafter, needs_head
+from mtp.engine.request import (
+    DEFAULT_BLOCK_SIZE,
+    check_experts,
+    check_tree,
+    checked_block_size,
+    chosen_drafter,
+    needs_head,
+)
 from mtp.engine.vocabularies import check_draft_model
 from mtp.model import resolve, resolve_savings
 from mtp.settings import SAMPLING, only
@@ -94,8 +101,9 @@ class Checkpoints:
         if arm.tree_nodes:
             check_tree(self._outline.plugin("verifier", arm.verifier), Sampling(**only(SAMPLING, vars(arm))))
         if self._outline.config.record and self._outline.is_lossy(arm):
-            raise MtpError("a lossy verifier's text depends on its drafts, so it cannot be replayed; drop record")
+            raise MtpError("a lossy arm's text depends on its drafts, so it cannot be replayed; drop record")
         checkpoint = self[arm]
+        check_experts(checkpoint, arm.expert_budget)
         if arm.cast and (checkpoint.format == "gguf" or checkpoint.dtype != "bfloat16"):
             raise MtpError(
                 f"{checkpoint.path} is not a BF16 safetensors model, so it has no FP16 sibling; drop --derive-sibling"

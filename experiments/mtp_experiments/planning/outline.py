@@ -61,7 +61,9 @@ class Outline:
     def is_lossy(self, arm: Arm) -> bool:
         if arm.server:
             return arm.block_size != 1 and any(s.lossy for s in self.config.servers if s.name == arm.server)
-        return arm.block_size != 1 and verifiers.is_lossy(self.plugin("verifier", arm.verifier))
+        return arm.block_size != 1 and (
+            bool(arm.expert_budget) or verifiers.is_lossy(self.plugin("verifier", arm.verifier))
+        )
 
     def _read(self, source: str | None, records: Records, most: int) -> tuple[str | None, list[PromptRecord]]:
         """What the arms call that source, and its prompts."""

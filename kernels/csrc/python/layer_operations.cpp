@@ -117,12 +117,11 @@ void bind_stateless(nb::class_<Engine>& engine) {
              })[0];
            })
       // The router and the experts' gate, up and down; then for a shared expert, its share, gate, up and down.
-      .def("moe", [](Engine& e, const X& x, int top_k, bool normalized, const Stacks& weights) {
+      .def("moe", [](Engine& e, const X& x, const Choosing& choosing, const Stacks& weights) {
         require(present(weights).size() == 4 || weights.size() == 8, "a MoE has four weights, or eight");
-        Moe moe{weights[0]->only(), mlp_of(weights, 1), top_k, normalized, std::nullopt};
+        Moe moe{weights[0]->only(), mlp_of(weights, 1), choosing, std::nullopt};
         if (weights.size() == 8) moe.shared.emplace(SharedExpert{weights[4]->only(), mlp_of(weights, 5)});
-        return apply(e, In{x}, weights, 1,
-                     [&e, moe](const Arrays& in) { return Arrays{operations::moe(e, in[0], moe)}; })[0];
+        return apply(e, In{x}, weights, 3, [&e, moe](const Arrays& in) { return operations::moe(e, in[0], moe); });
       });
 }
 
@@ -168,6 +167,7 @@ void bind_mixers(nb::class_<Engine>& engine) {
 
 void bind_operations(nb::module_& m, nb::class_<Engine>& engine) {
   using Given = std::tuple<decltype(Sequence::states), size_t, std::vector<int>>;
+  nb::class_<Choosing>(m, "Choosing").def(nb::init<int, bool, decltype(Choosing::budgets), std::vector<int>>());
   nb::class_<Slot>(m, "Slot");
   nb::class_<Recording>(m, "Program")
       .def(nb::init<Engine&>(), nb::keep_alive<1, 2>())

@@ -53,12 +53,12 @@ Output embed(Engine& engine, const Stack& weight, const Ids& tokens) {
   return out;
 }
 
-auto route(Engine& engine, const Rows& rows, size_t top_k, bool normalized) {
+auto route(Engine& engine, const Rows& rows, const Choosing& choosing) {
   const Input logits = input(rows);
-  const int k = checked(top_k, logits.columns);
+  const size_t top_k = checked(choosing.top_k, logits.columns);
   std::pair out{make_array<int32_t>({rows.shape(0), top_k}), make_array({rows.shape(0), top_k})};
   Operation operation(engine);
-  choose_experts(engine, logits.data, logits.rows, logits.columns, k, normalized, out.first.data(), out.second.data());
+  choose_experts(engine, logits, choosing, out.first.data(), out.second.data());
   return out;
 }
 

@@ -11,7 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native  # type: ignore[attr-defined]
-from ..ops import PHASES, Array, AttentionSpec, Cost, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops, Program, Shortlist
+from ..ops import (
+    PHASES,
+    Array,
+    AttentionSpec,
+    Cost,
+    GatedDeltaSpec,
+    Handle,
+    Ids,
+    Mixture,
+    Mlp,
+    Moe,
+    Ops,
+    Program,
+    Shortlist,
+)
 from ..trees import Tree
 from ..weights import PACKED_GGUF_TYPES, Floats, MinifloatWeight, Stack, Weight, matrices, parts
 
@@ -51,6 +65,10 @@ def _main_directions(sample: Floats, count: int) -> Floats:
     for _ in range(6):
         basis = np.linalg.qr(sample.T @ (sample @ basis)).Q
     return np.ascontiguousarray(basis.T)
+
+
+def _choosing(weights: Moe) -> Any:
+    return _native.Choosing(weights.top_k, weights.normalized, weights.budgets, weights.preferred)
 
 
 class NativeOps(Ops):
@@ -172,13 +190,13 @@ class NativeOps(Ops):
     def mlp(self, x: Array, weights: Mlp) -> Array:
         return self._engine.mlp(x, weights)
 
-    def moe(self, x: Array, weights: Moe) -> Array:
+    def moe(self, x: Array, weights: Moe) -> Mixture:
         assert weights.experts
         shared = (weights.shared_gate, *weights.shared) if weights.shared else ()
-        return self._engine.moe(x, weights.top_k, weights.normalized, [weights.router, *weights.experts, *shared])
+        return Mixture(*self._engine.moe(x, _choosing(weights), [weights.router, *weights.experts, *shared]))
 
     def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
-        chosen, shares = self._engine.route(self.logits(x, weights.router), weights.top_k, weights.normalized)
+        chosen, shares = self._engine.route(self.logits(x, weights.router), _choosing(weights))
         return chosen, shares
 
     def mix_experts(self, x: Array, weights: Moe, shared: Array | None, shares: Array, results: Array) -> Array:

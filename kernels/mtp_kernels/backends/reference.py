@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..kv_types import as_stored
-from ..ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops
+from ..ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mixture, Mlp, Moe, Ops
 from ..trees import Tree
 from ..weights import Floats, Stack, Weight, matrices, round_to
 
@@ -133,11 +133,21 @@ class ReferenceOps(Ops):
         return self.linear(self._round(gate * _sigmoid(gate) * up), weights.down)
 
     def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
+        def choose(logits: Floats, preferred: Any) -> tuple[Ids, Floats]:
+            behind = np.broadcast_to(~np.isin(np.arange(logits.shape[1]), preferred), logits.shape)
+            chosen = np.lexsort((-logits, behind))[:, : weights.top_k].astype(np.int32)
+            if not weights.normalized:
+                return chosen, np.take_along_axis(_softmax(logits), chosen, -1)
+            return chosen, _softmax(np.take_along_axis(logits, chosen, -1))
+
         logits = self.logits(x, weights.router)
-        chosen = np.argsort(-logits, axis=-1, kind="stable")[:, : weights.top_k].astype(np.int32)
-        if not weights.normalized:
-            return chosen, np.take_along_axis(_softmax(logits), chosen, -1)
-        return chosen, _softmax(np.take_along_axis(logits, chosen, -1))
+        chosen, shares = choose(logits, weights.preferred)
+        for rows, budget in weights.blocks(len(x)):
+            if 0 < budget < len(np.unique(chosen[rows])):
+                wanted = np.bincount(chosen[rows].ravel(), shares[rows].ravel() + 1e-6)
+                wanted[chosen[rows.start]] = np.inf
+                chosen[rows], shares[rows] = choose(logits[rows], np.argsort(-wanted, kind="stable")[:budget])
+        return chosen, shares
 
     def mix_experts(self, x: Array, weights: Moe, shared: Array | None, shares: Array, results: Array) -> Array:
         routed = (results.reshape(*shares.shape, -1) * shares[..., None]).sum(1)
@@ -145,14 +155,15 @@ class ReferenceOps(Ops):
             routed if shared is None else routed + _sigmoid(self.linear(x, weights.shared_gate)) * shared
         )
 
-    def moe(self, x: Array, weights: Moe) -> Array:
+    def moe(self, x: Array, weights: Moe) -> Mixture:
         assert weights.experts
         chosen, shares = self.route(x, weights)
         results = np.empty((*chosen.shape, x.shape[1]), np.float32)
         for expert in np.unique(chosen):
             rows, ranks = np.nonzero(chosen == expert)
             results[rows, ranks] = self.mlp(x[rows], Mlp(*([stack[expert]] for stack in weights.experts)))
-        return self.mix_experts(x, weights, weights.shared and self.mlp(x, weights.shared), shares, results)
+        shared = weights.shared and self.mlp(x, weights.shared)
+        return Mixture(self.mix_experts(x, weights, shared, shares, results), chosen, shares)
 
     def gated_delta(
         self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool, tree: Tree | None = None

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mtp_kernels.errors import MtpError
-from mtp_kernels.ops import Array, Mlp, Moe, Ops
+from mtp_kernels.ops import Array, Mixture, Mlp, Moe, Ops
 from mtp_kernels.weights import Stack
 
 from ..checkpoint import Checkpoint
@@ -117,7 +117,7 @@ class StreamedExperts:
                 self._shown[:] = False
                 self._shown[list(held)] = True
 
-    def __call__(self, x: Array, weights: Moe) -> Array:
+    def __call__(self, x: Array, weights: Moe) -> Mixture:
         """What `ops.moe` gives, from the same sums in the same order."""
         ops = self._stream.ops
         chosen, shares = ops.route(x, weights)
@@ -140,4 +140,5 @@ class StreamedExperts:
                 ops.finish(results[-1:]) if len(pairs) > self._stream.slots else ops.start(results[-1])
         joined_results = ops.join(results)
         results.clear()
-        return ops.mix_experts(x, weights, shared, shares, joined_results[ops.tokens(np.argsort(order).tolist())])
+        ranked = joined_results[ops.tokens(np.argsort(order).tolist())]
+        return Mixture(ops.mix_experts(x, weights, shared, shares, ranked), chosen, shares)

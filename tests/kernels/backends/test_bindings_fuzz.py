@@ -61,7 +61,7 @@ class Fuzzer:
             self.size(min(2, experts)), self.matrix(experts, width), mlp(experts), self.matrix(1, width), mlp()
         )
         x = self.floats(self.pick([1, 6]), width)
-        assert self.ops.moe(x, weights).shape == self.ops.mlp(x, weights.shared).shape == x.shape
+        assert self.ops.moe(x, weights).output.shape == self.ops.mlp(x, weights.shared).shape == x.shape
         shares = self.ops.route(x, weights)[1]
         shared, results = self.floats(*x.shape), self.floats(shares.size, width)
         assert self.ops.mix_experts(x, weights, shared, self.floats(*shares.shape), results).shape == x.shape

@@ -125,6 +125,30 @@ def test_moe(ops, encoding, rows):
         weights = Moe(3, router, mlp(7), ops.matrix(random_weight(rng, encoding, 1, 64)), mlp())
         x = noise(rng, rows, 64) * (100 if encoding == "Q4_0" else 1)
         x[:, :7] = rng.permuted(np.tile(np.arange(7) / 4, (rows, 1)), axis=1)
-        yield ops.read_floats(ops.moe(ops.activations(x), weights))
+        yield ops.read_floats(ops.moe(ops.activations(x), weights).output)
+
+    assert agree(ops, scenario)
+
+
+@pytest.mark.parametrize("normalized", [True, False])
+@pytest.mark.parametrize(
+    "steering",
+    [
+        {"budgets": ((0, 3),)},
+        {"budgets": ((0, 5), (4, 0), (6, 4), (7, 4))},
+        {"preferred": (1, 9)},
+        {"preferred": (0, 2, 5, 11)},
+    ],
+)
+def test_steered_routing(ops, steering, normalized):
+    def scenario(ops, rng):
+        weights = Moe(3, ops.matrix(Weight.of(np.eye(12, 64, dtype=np.float32))), None, normalized=normalized)
+        x = np.zeros((11, 64), np.float32)
+        # Each row has a scale of its own, so that no two experts tie in a block's sums.
+        x[:, :12] = rng.permuted(np.arange(12) * np.arange(2, 13)[:, None] / 16, axis=1)
+        chosen, shares = ops.route(ops.activations(x), weights._replace(**steering))
+        spread = np.zeros((11, 12), np.float32)
+        np.put_along_axis(spread, chosen, ops.read_floats(shares), 1)
+        yield spread
 
     assert agree(ops, scenario)

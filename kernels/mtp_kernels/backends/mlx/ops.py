@@ -10,12 +10,13 @@ import mlx.core as mx
 import numpy as np
 
 from ...errors import MtpError
-from ...ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mlp, Moe, Ops
+from ...ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mixture, Mlp, Moe, Ops
 from ...trees import Tree
 from ...weights import Floats, Stack
 from . import mixers
 from .devices import open_device
 from .memory import ALLOCATOR
+from .routing import choose_experts
 from .sampling import MlxSampler
 from .weights import Release, device_matrix
 
@@ -158,15 +159,8 @@ class MlxOps(Ops):
     def mlp(self, x: Array, weights: Mlp) -> Array:
         return weights.down.times(mixers.silu_gate(weights.gate.times(x), weights.up.times(x)))
 
-    def _choose(self, x: Array, weights: Moe) -> tuple[Array, Array]:
-        logits = weights.router.times(x)
-        chosen = mx.argpartition(-logits, weights.top_k - 1, axis=-1)[:, : weights.top_k]
-        if not weights.normalized:
-            return chosen, mx.take_along_axis(mx.softmax(logits, axis=-1, precise=True), chosen, axis=-1)
-        return chosen, mx.softmax(mx.take_along_axis(logits, chosen, axis=-1), axis=-1, precise=True)
-
     def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
-        chosen, shares = self._choose(x, weights)
+        chosen, shares = choose_experts(weights.router.times(x), weights)
         return np.array(chosen).astype(np.int32), shares
 
     def mix_experts(self, x: Array, weights: Moe, shared: Array | None, shares: Array, results: Array) -> Array:
@@ -175,9 +169,9 @@ class MlxOps(Ops):
             return routed
         return routed + mixers.sigmoid_gate(weights.shared_gate.times(x), shared)
 
-    def moe(self, x: Array, weights: Moe) -> Array:
+    def moe(self, x: Array, weights: Moe) -> Mixture:
         assert weights.experts
-        k, (chosen, shares) = weights.top_k, self._choose(x, weights)
+        k, (chosen, shares) = weights.top_k, choose_experts(weights.router.times(x), weights)
         is_sorted = chosen.size >= _SORT_FROM
         inputs, experts = mx.expand_dims(x, (1, 2)), chosen
         if is_sorted:
@@ -187,7 +181,8 @@ class MlxOps(Ops):
         results = weights.experts.down.gather_times(mixers.silu_gate(gate, up), experts, is_sorted)
         if is_sorted:
             results = results[mx.argsort(order)]
-        return self.mix_experts(x, weights, weights.shared and self.mlp(x, weights.shared), shares, results)
+        shared = weights.shared and self.mlp(x, weights.shared)
+        return Mixture(self.mix_experts(x, weights, shared, shares, results), chosen, shares)
 
     def gated_delta(
         self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool, tree: Tree | None = None
