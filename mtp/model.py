@@ -280,7 +280,7 @@ def instantiate(checkpoint: Checkpoint, **options: Unpack[LoadOptions]) -> Model
         notice = f"the weights take {size_text(needed)}, and the GPU keeps {size_text(ops.working_set)} resident"
         fix = streaming_advice(checkpoint, backend, dtype, ops.working_set) or "use a smaller quantization"
         warnings.warn(f"{notice}; expect paging, or {fix}", MtpWarning, stacklevel=3)
-    stream = ExpertStream(checkpoint, ops, slots, values["file_cache"]) if slots else None
+    stream = ExpertStream(checkpoint, ops, slots, values["file_cache"], values["expert_lookahead"]) if slots else None
     if stream:
         checkpoint.release_pages()  # reading the headers has mapped some experts too
     if BACKENDS[backend].maps_weights:

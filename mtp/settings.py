@@ -110,6 +110,9 @@ class LoadOptions(TypedDict, total=False):
     file_cache: Annotated[
         bool, Setting(True, "Let the system cache the experts that are streamed. Turn it off to time the disk.")
     ]
+    expert_lookahead: Annotated[
+        bool, Setting(True, "Read streamed experts ahead, and share slots by need. Off, each layer has an LRU cache.")
+    ]
 
 
 class PromptOptions(TypedDict, total=False):

@@ -41,6 +41,7 @@ class Result:
     expert_slots: int | None = None
     expert_hits: int | None = None
     expert_misses: int | None = None
+    expert_foreseen: int | None = None  # the misses whose reads began in an earlier layer
     expert_hit_rate: float | None = None
     expert_bytes: int | None = None
     expert_wait_s: float | None = None

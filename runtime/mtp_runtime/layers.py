@@ -160,7 +160,7 @@ class Layer:
                 shared=mlp("mlp.shared_expert") if moe.shared_width else None,
                 normalized=moe.normalized,
             )
-            self.feed = savings.stream.layer(stacks("mlp.switch_mlp")) if savings.stream else ops.moe
+            self.feed = savings.stream.layer(stacks("mlp.switch_mlp"), self.mlp) if savings.stream else ops.moe
         else:
             self.mlp, self.feed = mlp("mlp"), ops.mlp
 

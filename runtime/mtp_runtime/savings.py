@@ -18,8 +18,9 @@ class Traffic:
 
     hits: int = 0
     misses: int = 0
-    bytes: int = 0
+    bytes: int = 0  # with those of wrong guesses
     wait_s: float = 0.0  # with nothing to compute until a read ends
+    foreseen: int = 0  # the misses whose reads began in an earlier layer
 
     def __sub__(self, other: "Traffic") -> "Traffic":
         return Traffic(*(ours - theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
@@ -31,13 +32,16 @@ class Traffic:
 class ExpertSource(Protocol):
     """Supplies routed experts as they are chosen. `streaming` has the one that reads them from disk."""
 
-    slots: int  # in each layer
+    slots: int  # for each layer, though layers may share them
 
-    def layer(self, stacks: Sequence[Stack]) -> Callable[[Array, Moe], Mixture]:
+    def layer(self, stacks: Sequence[Stack], weights: Moe) -> Callable[[Array, Moe], Mixture]:
         """What stands in for `ops.moe` in the layer whose experts these are."""
 
     def held(self) -> NDArray[np.bool_]:
         """[layers of the trunk, experts]: which are in their slots now. It is a copy, and a dense layer has none."""
+
+    def clear(self) -> None:
+        """Empties the slots, and forgets what it has learnt of the routing."""
 
     def traffic(self) -> Traffic: ...
 

@@ -112,13 +112,14 @@ def test_a_file_that_shrinks_gives_an_error_and_no_crash(tiny_model, tmp_path, b
     assert (ended.returncode, ended.stdout.count("shrank while the model was loaded")) == (0, 2), ended.stderr
 
 
-def test_a_failed_read_leaves_no_wrong_expert_in_a_slot(tiny_model, monkeypatch):
-    model, real, calls = mtp.load(tiny_model(), backend="cpu", expert_cache=4), os.preadv, []
+@pytest.mark.parametrize(("ahead", "failing"), [(False, [160]), (True, range(160, 10**6))])  # a guess may fail unseen
+def test_a_failed_read_leaves_no_wrong_expert_in_a_slot(tiny_model, monkeypatch, ahead, failing):
+    model, real, calls = mtp.load(tiny_model(), backend="cpu", expert_cache=4, expert_lookahead=ahead), os.preadv, []
     wanted = mtp.generate(model, IDS, max_tokens=8).token_ids
 
     def flaky(descriptor, buffers, offset):
         calls.append(offset)
-        if len(calls) == 160:
+        if len(calls) in failing:
             buffers[0][:] = 1
             raise OSError(errno.EIO, "Input/output error")
         return real(descriptor, buffers, offset)
@@ -126,12 +127,13 @@ def test_a_failed_read_leaves_no_wrong_expert_in_a_slot(tiny_model, monkeypatch)
     monkeypatch.setattr(os, "preadv", flaky)
     with pytest.raises(mtp.MtpError, match="Input/output error"):
         mtp.generate(model, IDS, max_tokens=8)
+    monkeypatch.undo()
     assert mtp.generate(model, IDS, max_tokens=8).token_ids == wanted
 
 
 @pytest.mark.parametrize(("kind", "counts"), [("moe", [3, 3, 3, 3]), ("qwen3_moe_mixed", [0, 3])])
 def test_the_stream_tells_which_experts_it_holds(tiny_model, kind, counts):
-    model = mtp.load(tiny_model(kind), backend="cpu", expert_cache=3)
+    model = mtp.load(tiny_model(kind), backend="cpu", expert_cache=3, expert_lookahead=False)
     stream = model.target.savings.stream
     assert stream.held().shape == (len(counts), 12) and not stream.held().any()
     model.logits([5])

@@ -105,7 +105,7 @@ def _local(arm: dict[str, Any], config: SweepConfig) -> Arm:
     arm |= {"device": None} if able and arm["backend"] not in (None, *able) else {}  # it was meant for the others
     arm["backend"] = choose_backend(arm["backend"], arm["device"])
     arm |= {} if BACKENDS[arm["backend"]].has_threads else {"threads": None}
-    arm |= {"file_cache": True} if arm["expert_cache"] is None else {}
+    arm |= {"file_cache": True, "expert_lookahead": True} if arm["expert_cache"] is None else {}
     return Arm(**arm | {"concurrency": 1})
 
 

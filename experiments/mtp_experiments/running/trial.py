@@ -170,6 +170,8 @@ class Host:
         before = drafters_copy(memory, model) if job.record or job.calibrate or job.notes_tokens else {}
         (generation, *companions), ops = self._batch(job, ids, memory), model.ops
         own_depth = bool(arm.tree_nodes or (generation.drafter and not generation.drafter.drafts_are_prefixes))
+        if stream := model.target.savings.stream:  # or it would find the experts of another arm's same answer
+            stream.clear()
         ops.take_peak_bytes()
         with hardware.watching() as watched:
             bars = run_beside(generation, companions)

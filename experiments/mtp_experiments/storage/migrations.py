@@ -39,6 +39,8 @@ def upgraded(trials: pd.DataFrame) -> pd.DataFrame:
     if (before_kv_types := trials.kv_type.isna()).any():
         used = trials.dtype.map(lambda dtype: str(KvTypes(dtype, dtype)))
         filled["kv_type_used"] = used.where(before_kv_types, trials.kv_type_used)
+    if (before_lookahead := trials.expert_lookahead.isna() & trials.expert_cache.notna()).any():
+        trials = trials.assign(expert_lookahead=trials.expert_lookahead.astype(object).mask(before_lookahead, False))
     defaults = {name: setting.default for name, setting in ARM_SETTINGS.items() if setting.default is not None}
     for name, default in (defaults | {"companion_tokens": 0, "lossy": False, "own_depth": False}).items():
         if (gaps := trials[name].isna() & (later | (name not in _UNKNOWN_IN_FORMAT_1))).any():

@@ -3,33 +3,42 @@
 import os
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mtp_kernels.errors import MtpError
-from mtp_kernels.ops import Array, Mixture, Mlp, Moe, Ops
+from mtp_kernels.ops import Array, Ids, Mixture, Mlp, Moe, Ops
 from mtp_kernels.weights import Stack
 
 from ..checkpoint import Checkpoint
 from ..pages import RELEASE, Place, advise, joined
 from ..savings import Traffic
-from .files import WeightFile, aligned_bytes
-from .slots import Layout, Slot, fill
+from .files import WeightFile
+from .foresight import MOST_ROWS, REACH, Foresight, Need
+from .pool import FORESEEN, IN_USE, NOWHERE, Pool
+from .slots import Layout, fill
 
 _READERS = 16  # disks reach their rate only with several reads in flight
 
 
 class ExpertStream:
-    """What a model's layers share: its files, the threads that read them, and the counts."""
+    """What a model's layers share: its files, the threads that read them, their slots, and the counts.
 
-    def __init__(self, checkpoint: Checkpoint, ops: Ops, slots: int, file_cache: bool = True) -> None:
-        self.ops, self.slots = ops, slots
+    If it `looks_ahead`, layers whose experts are of one size share their slots, and read for the layers after them.
+    If not, each has its own, and fills the least recently used next.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, ops: Ops, slots: int, file_cache: bool = True, looks_ahead: bool = True
+    ) -> None:
+        self.ops, self.slots, self.looks_ahead = ops, slots, looks_ahead
         self.readers = ThreadPoolExecutor(_READERS, "mtp-experts")
         self._process, self._in_use = os.getpid(), threading.Lock()
         self.totals = Traffic()
@@ -37,20 +46,39 @@ class ExpertStream:
         mapped = {id(place.mapping): place for place in joined(arrays)}
         self._files = {key: WeightFile(place, file_cache) for key, place in mapped.items()}
         self._sparse = joined(checkpoint.sparse_arrays(experts=False))
-        config = checkpoint.config
-        assert config.moe
-        self._held = np.zeros((len(config.recurrent), config.moe.experts), bool)
-        # The trunk makes its layers first, and in order; any that follow are its head's.
-        self._trunk_rows = (self._held[layer] for layer in range(len(self._held)) if config.has_experts(layer))
+        self._file_cache, config = file_cache, checkpoint.config
+        self._has_experts = np.array([config.has_experts(layer) for layer in range(len(config.recurrent))])
+        self._layers: list[StreamedExperts] = []  # the trunk makes its own first, and in order; then its head
+        self._pools: dict[Any, Pool] = {}
 
     def file_of(self, place: Place) -> WeightFile:
         return self._files[id(place.mapping)]
 
-    def layer(self, stacks: Sequence[Stack]) -> "StreamedExperts":
-        return StreamedExperts(self, stacks, next(self._trunk_rows, None))
+    def layer(self, stacks: Sequence[Stack], weights: Moe) -> "StreamedExperts":
+        layout = Layout(stacks, self.file_of, direct=not self._file_cache)
+        in_place = all(map(self.ops.reads_in_place, layout.samples))
+        alike = (layout.slot_bytes, in_place, *(sample.encoding for sample in layout.samples))
+        pool = self._pools.setdefault(alike if self.looks_ahead else len(self._layers), Pool())
+        pool.grow(min(self.slots, layout.experts), layout.slot_bytes, in_place)
+        layer = StreamedExperts(self, layout, pool, weights)
+        if self.looks_ahead and len(self._layers) < self._has_experts.sum():
+            for earlier in self._layers[-REACH:]:
+                earlier.following.append(layer)
+        self._layers.append(layer)
+        return layer
 
     def held(self) -> NDArray[np.bool_]:
-        return self._held.copy()
+        places = np.array([layer.places for layer in self._layers[: self._has_experts.sum()]])
+        held = np.zeros((len(self._has_experts), places.shape[1]), bool)
+        held[self._has_experts] = places != NOWHERE
+        return held
+
+    def clear(self) -> None:
+        with self.exclusive():
+            for pool in self._pools.values():
+                pool.clear()
+            for layer in self._layers:
+                layer.forget()
 
     def traffic(self) -> Traffic:
         return replace(self.totals)
@@ -62,6 +90,8 @@ class ExpertStream:
             if self._in_use.locked():
                 raise MtpError("this process was forked while another thread was using the model; load it again here")
             self._process, self.readers = os.getpid(), ThreadPoolExecutor(_READERS, "mtp-experts")
+            for pool in self._pools.values():
+                pool.forget_reads()
         with self._in_use:
             yield
 
@@ -71,64 +101,118 @@ class ExpertStream:
 
 
 class StreamedExperts:
-    """One layer's slots. The least recently used is filled next."""
+    """One layer's routed experts."""
 
-    def __init__(self, stream: ExpertStream, stacks: Sequence[Stack], shown: NDArray[np.bool_] | None) -> None:
-        self._stream, self._shown = stream, shown
-        self._layout = layout = Layout(stacks, stream.file_of)
-        in_place = all(map(stream.ops.reads_in_place, layout.samples))
-        buffers = aligned_bytes(stream.slots * layout.slot_bytes * in_place).reshape(stream.slots, -1)
-        self._free = [Slot(layout, buffer if in_place else None) for buffer in buffers]
-        self._held: OrderedDict[int, Slot] = OrderedDict()
+    def __init__(self, stream: ExpertStream, layout: Layout, pool: Pool, weights: Moe) -> None:
+        self._stream, self._layout, self._pool = stream, layout, pool
+        self.router, self._top_k = weights.router, weights.top_k
+        self.places = np.full(layout.experts, NOWHERE, np.intp)
+        self.following: list[StreamedExperts] = []  # the layers that it reads for, the nearest first
+        self._uses = 0
+        self.forget()
 
-    def _arrivals(self, wanted: Sequence[int]) -> Iterator[tuple[int, Mlp] | None]:
+    def forget(self) -> None:
+        self._need, self._foresight = Need(self._layout.experts), Foresight(self._top_k)
+
+    def _read(self, expert: int, worth: float, jobs: int) -> bool:
+        """Starts to read it, if a slot is worth less."""
+        if slot := self._pool.admit(self.places, expert, worth):
+            try:
+                buffer = slot.begin(self._layout, reads := self._layout.reads(expert))
+                for part in range(jobs):
+                    slot.jobs.append(self._stream.readers.submit(fill, buffer, reads[part::jobs], slot.abandoned))
+            except BaseException:
+                self._pool.vacate(self.places[expert])
+                raise
+            self._stream.totals.bytes += self._layout.expert_bytes
+        return bool(slot)
+
+    def expect(self, logits: Array, distance: int) -> None:
+        """Keeps or reads the experts that its router gives for the input of a layer that far before it."""
+        stream = self._stream
+        for expert in self._foresight.likely(stream.ops.read_floats(logits), distance)[: stream.slots]:
+            if (at := self.places[expert]) != NOWHERE:
+                self._pool.worth[at] = FORESEEN
+            elif not self._read(expert, FORESEEN, jobs=1):
+                break
+
+    def _note(self, chosen: Ids) -> None:
+        """Gives each expert that it holds its new worth."""
+        self._need.note(chosen)
+        held = self.places != NOWHERE
+        self._pool.worth[self.places[held]] = self._need.worth[held]
+
+    def _release(self, expert: int) -> None:
+        self._uses += 1
+        self._pool.worth[self.places[expert]] = self._need.worth[expert] if self._stream.looks_ahead else self._uses
+
+    def _arrivals(self, wanted: list[int]) -> Iterator[tuple[int, Mlp] | None]:
         """Yields None once the reads are under way, then each expert. Its slot may be reused after its turn."""
-        stream, held = self._stream, self._held
-        missing = deque(expert for expert in wanted if expert not in held)
-        # These leave `held` until they have been used, so that no read takes their slots.
-        coming: deque[tuple[int, Slot, list[Future[None]]]] = deque((e, held.pop(e), []) for e in wanted if e in held)
-        stream.totals.hits += len(coming)
-        stream.totals.misses += len(missing)
-        stream.totals.bytes += len(missing) * self._layout.expert_bytes
+        stream, pool, places = self._stream, self._pool, self.places
+        for at in places[wanted].tolist():
+            if at != NOWHERE and pool.slots[at].has_failed:  # a guess, perhaps of long ago, so it is tried again
+                pool.vacate(at)
+        missing = deque(expert for expert in wanted if places[expert] == NOWHERE)
+        present = [expert for expert in wanted if places[expert] != NOWHERE]
+        foreseen = [expert for expert in present if pool.slots[places[expert]].jobs]
+        coming = deque([*(expert for expert in present if expert not in foreseen), *foreseen])
+        stream.totals.hits += len(present) - len(foreseen)
+        stream.totals.misses += len(missing) + len(foreseen)
+        stream.totals.foreseen += len(foreseen)
 
-        def start_reads() -> None:
-            while missing and (self._free or held):
-                slot = self._free.pop() if self._free else held.popitem(last=False)[1]
-                coming.append((expert := missing.popleft(), slot, jobs := []))
-                buffer = slot.begin(reads := self._layout.reads(expert))
-                jobs += [stream.readers.submit(fill, buffer, reads[part::3]) for part in range(3)]
+        def start_reads() -> None:  # so few at a time that a long pass does not empty the other layers' slots
+            while missing and len(coming) < len(present) + stream.slots and self._read(missing[0], IN_USE, jobs=3):
+                coming.append(missing.popleft())
 
         try:
+            pool.worth[places[present]] = IN_USE
             start_reads()
             yield None
             while coming:
-                expert, slot, jobs = coming[0]
-                began = time.perf_counter()
-                for job in jobs:
-                    job.result()
-                stream.totals.wait_s += time.perf_counter() - began if jobs else 0
-                yield expert, slot.mlp(stream.ops)
-                held[expert] = coming.popleft()[1]
+                if (slot := pool.slots[places[coming[0]]]).jobs:
+                    began = time.perf_counter()
+                    for job in slot.jobs:
+                        job.result()
+                    stream.totals.wait_s += time.perf_counter() - began
+                    slot.jobs = []
+                yield coming[0], slot.mlp(stream.ops)
+                self._release(coming.popleft())
                 start_reads()
-        finally:  # after an error, no read may go on into a slot that is handed out again
-            wait([job for _, _, jobs in coming for job in jobs])
-            self._free += [slot for _, slot, _ in coming]
-            if self._shown is not None:
-                self._shown[:] = False
-                self._shown[list(held)] = True
+        finally:  # after an error, none of them can be trusted
+            if coming or missing:
+                for at in np.flatnonzero(pool.worth == IN_USE).tolist():
+                    pool.vacate(at)
+
+    def _guesses(self, x: Array, weights: Moe) -> tuple[list[int] | slice, list[Array]]:
+        """The rows that it guesses for, and their logits in each following layer. A budget binds all but a first."""
+        ops, rows = self._stream.ops, [first for first, _ in weights.budgets] or slice(-MOST_ROWS, None)
+        if not self.following or weights.preferred or weights.top_k != self._top_k:
+            return rows, []
+        some = x[rows] if isinstance(rows, slice) else x[ops.tokens(rows)]
+        ops.start(*(logits := ops.project(some, [layer.router for layer in self.following])))
+        return rows, logits
 
     def __call__(self, x: Array, weights: Moe) -> Mixture:
         """What `ops.moe` gives, from the same sums in the same order."""
-        ops = self._stream.ops
+        stream, ops = self._stream, self._stream.ops
+        guessed_rows, guesses = self._guesses(x, weights)  # first, so that a lazy back end has them with the routing
         chosen, shares = ops.route(x, weights)
         pairs: dict[int, list[int]] = {}
         for pair, expert in enumerate(chosen.ravel().tolist()):
             pairs.setdefault(expert, []).append(pair)
         results, order = [], []
-        # The last rows' experts come last, so that they are the ones left in the slots.
-        wanted = sorted(pairs, key=lambda expert: pairs[expert][-1])
-        with self._stream.exclusive(), closing(self._arrivals(wanted)) as arrivals:  # type: ignore[type-var]
+        # Experts are used in the order of their last mention in the pass's `Routing`, from which a replay can follow.
+        mentions = chosen
+        if not stream.looks_ahead:
+            mentions = np.take_along_axis(chosen, np.argsort(-ops.read_floats(shares), kind="stable"), 1)
+        wanted = list(dict.fromkeys(mentions.ravel()[::-1].tolist()))[::-1]
+        with stream.exclusive(), closing(self._arrivals(wanted)) as arrivals:  # type: ignore[type-var]
+            if stream.looks_ahead:
+                self._foresight.learn(chosen[guessed_rows])
+                self._note(chosen)
             next(arrivals)
+            for distance, (layer, logits) in enumerate(zip(self.following, guesses, strict=False), 1):
+                layer.expect(logits, distance)
             shared = None
             if weights.shared:
                 ops.start(shared := ops.mlp(x, weights.shared))
@@ -137,7 +221,7 @@ class StreamedExperts:
                 results.append(ops.mlp(x if len(rows) == len(chosen) else x[ops.tokens(rows)], mlp))
                 order += pairs[expert]
                 # Lazy work holds on to its weights, so it must end before their slot is filled again.
-                ops.finish(results[-1:]) if len(pairs) > self._stream.slots else ops.start(results[-1])
+                ops.finish(results[-1:]) if len(pairs) > stream.slots else ops.start(results[-1])
         joined_results = ops.join(results)
         results.clear()
         ranked = joined_results[ops.tokens(np.argsort(order).tolist())]
