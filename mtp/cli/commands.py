@@ -155,6 +155,9 @@ def train_head(
     out: Annotated[Path, Option(help="The head's folder. The same command resumes a run that was stopped.")],
     kind: Annotated[str | None, Option(help="mtp, eagle3 or dflash. Default: that of --head, else mtp.")] = None,
     layers: Annotated[int | None, Option(min=1, max=64, help="Of a new head. Default: eagle3 1, dflash 2.")] = None,
+    dense_mlp: Annotated[
+        int | None, Option(min=1, max=2**16, help="Give a new MTP head an MLP of this width, in place of experts.")
+    ] = None,
     prompts: Annotated[Path | None, Option(help="A prompt file. Default: the model writes its own.")] = None,
     prompt_field: Annotated[str | None, Option(help="The field or column that holds the prompt.")] = None,
     minutes: Annotated[float, Option(help="For generating data and training together.")] = 30,

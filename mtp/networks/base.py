@@ -42,7 +42,7 @@ class Network:
     def __init__(self, target: Trunk, weights: HeadWeights) -> None:
         self.ops = ops = target.ops
         tensors, design = weights.tensors, weights.design
-        self.config = design.body if design else target.config.of_head()
+        self.config = design.body if design else target.config.of_head(dense_width=weights.dense_width)
         self.layers = design.taps if design else ()  # the target's, whose outputs it reads
         if target.savings.kv_types:  # its heads may have another size than its target's
             resolve_kv_types(str(target.savings.kv_types), ops.dtype, 1, self.config.head_size)

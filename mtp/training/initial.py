@@ -29,7 +29,7 @@ _COPY_LOGIT = 12.0  # what a copied token gains
 def existing_weights(head: HeadWeights, config: ModelConfig) -> dict[str, Tensor]:
     """A head's weights, in the standard wiring and row order."""
     tensors, weights = in_other_row_order(head.tensors, config, to_gguf=False), {}
-    for name, spec in head_schema(config, head.experts).items():
+    for name, spec in head_schema(config, head.experts, head.dense_width).items():
         values = np.stack([part.decode() for part in matrices(tensors[name])])
         weights[name] = torch.from_numpy(values.reshape(spec.shape))
     if own := sorted(tensors.keys() - weights.keys()):

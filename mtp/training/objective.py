@@ -82,7 +82,7 @@ class Objective:
         offsets = np.zeros(len(mentioned) + len(strangers), np.float32)
         offsets[len(mentioned) :] = math.log(max(len(rest), 1) / max(len(strangers), 1))
         table = head.lm_head[head.ops.tokens(np.concatenate([mentioned, strangers]))]
-        scores = head.logits(guess @ table.T).add(head.floats(offsets)).log_softmax(-1)
+        scores = head.logits(head.ops.linear(guess, table)).add(head.floats(offsets)).log_softmax(-1)
         teacher = (head.floats(batch.top_logits[rows]) / TEACHER_TEMPERATURE).softmax(-1)
         teacher = teacher * head.floats((head.ids[nearest] == batch.top_ids)[rows])
         loss = -(teacher * scores.gather(1, head.ops.tokens(places.reshape(batch.top_ids.shape)[rows]))).sum(-1)

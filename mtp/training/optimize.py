@@ -41,11 +41,11 @@ def _is_hidden_matrix(name: str, weight: Tensor) -> bool:
 class Optimizer:
     """Muon on hidden matrices and Adam on the rest. It takes up whatever `path` holds.
 
-    torch.optim.Muon cannot serve: it refuses stacked experts and multiplies in BF16, which most CPUs emulate.
+    torch.optim.Muon cannot serve: it refuses stacked experts and always multiplies in BF16, which most CPUs emulate.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], path: Path) -> None:
-        self._weights, self._path = weights, path
+    def __init__(self, weights: Mapping[str, Tensor], path: Path, products: torch.dtype = torch.float32) -> None:
+        self._weights, self._path, self._products = weights, path, products
         self._means = {name: torch.zeros_like(weight) for name, weight in weights.items()}
         self._squares = {n: torch.zeros_like(w) for n, w in weights.items() if not _is_hidden_matrix(n, w)}
         self.progress = Progress()
@@ -73,7 +73,7 @@ class Optimizer:
                 square = self._squares[name].lerp_(gradient.square(), 0.02) / (1 - 0.98**step)
                 weight.addcdiv_(mean, square.sqrt() + 1e-8, value=-2 * rate / (1 - 0.9**step))
             else:
-                update = orthogonalize(gradient.lerp(mean, 0.9))
+                update = orthogonalize(gradient.lerp(mean, 0.9).to(self._products))
                 weight.mul_(1 - 0.1 * rate).sub_(update, alpha=0.2 * rate * max(weight.shape[-2:]) ** 0.5)
 
     def run(

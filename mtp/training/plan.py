@@ -35,6 +35,7 @@ class Plan:
     design: Design | None = None  # these three are for the kinds that are not MTP
     settings: dict[str, Any] = field(default_factory=dict)  # its `config.json`
     frozen: Tensors = field(default_factory=dict)  # the tensors that it has and that are not trained
+    dense_width: int = 0  # of an MTP head's MLP, if that stands in for experts
 
     @property
     def kind(self) -> str:
@@ -49,7 +50,7 @@ class Plan:
         """The tensors that are trained."""
         if self.design:
             return self.design.schema()
-        return head_schema(self.target.config, self.start.experts if self.start else 0)
+        return head_schema(self.target.config, self.start.experts if self.start else 0, self.dense_width)
 
 
 def _mask_token(target: Checkpoint) -> int:
@@ -100,8 +101,12 @@ def make_plan(settings: TrainingSettings) -> Plan:
     kind, drafts = start.kind if start else settings.kind or "mtp", settings.drafts
     if settings.layers and (start or kind == "mtp"):
         raise MtpError("--layers sets the depth of a new eagle3 or dflash head; drop it, or --head, or give --kind")
+    if settings.dense_mlp and (start or kind != "mtp" or not target.config.moe):
+        raise MtpError(
+            "--dense-mlp replaces the experts of a new MTP head for a MoE; drop it, or start one with --fresh"
+        )
     if kind == "mtp":
-        return Plan(target, drafts, start)
+        return Plan(target, drafts, start, dense_width=start.dense_width if start else settings.dense_mlp or 0)
     if start and start.design:
         if (trained := start.design.trained_drafts) not in (None, drafts):
             raise MtpError(f"{settings.head} keeps its blocks of {trained} drafts; give --drafts {trained}")

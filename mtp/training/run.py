@@ -59,6 +59,7 @@ def train_head(settings: TrainingSettings, say: Callable[[str], None] = lambda l
         "head": start and digest([samples_of(start.tensors, ["fc"]), sorted(start.raw_norms), str(start.wiring)]),
         "kind": plan.design and plan.design.kind,
         "layers": plan.design and len(plan.design.body.recurrent),
+        "dense-mlp": settings.dense_mlp,
         "drafts": plan.drafts,
         "learning-rate": settings.learning_rate,
     }

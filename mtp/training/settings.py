@@ -36,6 +36,7 @@ class TrainingSettings:
     prompt_field: str | None = None
     kind: str | None = None
     layers: int | None = None
+    dense_mlp: int | None = None
     backend: str | None = None
     expert_cache: str | None = None
 

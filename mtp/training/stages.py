@@ -117,7 +117,7 @@ def learn(
     say(f"data: {len(training)} answers with {tokens} tokens, and {len(held_out)} held out")
     head, checkpoint = _starting_head(plan, ops, settings.seed), plan.target
     before = acceptance(head, held_out, drafts) if plan.start else None
-    optimizer = Optimizer(head.weights, state)
+    optimizer = Optimizer(head.weights, state, ops.products)
     if optimizer.progress.steps:
         say(f"resuming after step {optimizer.progress.steps}")
     elif not plan.start:

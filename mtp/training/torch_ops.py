@@ -26,8 +26,9 @@ class TorchOps(Ops):
     name = "torch"
     dtype = "float32"
 
-    def __init__(self, device: str = "cpu") -> None:
+    def __init__(self, device: str = "cpu", products: torch.dtype = torch.float32) -> None:
         self.simd = self.device = device
+        self.products = products  # the type that a training step multiplies matrices in
 
     def matrix(self, weight: Stack) -> Any:
         """One tensor, or one for each expert."""
@@ -72,7 +73,8 @@ class TorchOps(Ops):
         return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * self.activations(gamma)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        return functional.linear(x, weight)
+        kind = self.products if torch.is_grad_enabled() else x.dtype
+        return functional.linear(x.to(kind), weight.to(kind)).to(x.dtype)
 
     logits = linear
 

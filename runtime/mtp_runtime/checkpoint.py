@@ -68,6 +68,12 @@ class HeadWeights:
         """How many routed experts it has, which may be more than a pruned trunk has."""
         return parts(self.tensors["layers.0.mlp.gate"])[0].shape[0] if "layers.0.mlp.gate" in self.tensors else 0
 
+    @property
+    def dense_width(self) -> int:
+        """The width of its MLP, if it has no experts. It need have none even if its trunk does."""
+        gate = self.tensors.get("layers.0.mlp.gate_proj")
+        return 0 if gate is None else parts(gate)[0].shape[0]
+
 
 @dataclass
 class Checkpoint:

@@ -109,11 +109,14 @@ class ModelConfig:
     def expert_layers(self) -> int:
         return sum(map(self.has_experts, range(len(self.recurrent))))
 
-    def of_head(self, experts: int = 0) -> "ModelConfig":
+    def of_head(self, experts: int = 0, dense_width: int = 0) -> "ModelConfig":
         """The shape of its MTP head's body: one attention layer, with no multipliers.
 
-        `experts` is the head's own count, if known: pruning a trunk's experts often leaves the head's whole.
+        `experts` is the head's own count, if known: pruning a trunk's experts often leaves the head's whole. With
+        `dense_width`, it has a plain MLP instead.
         """
+        if dense_width:
+            return replace(self, moe=None, mlp_width=dense_width).of_head()
         moe = self.moe and replace(self.moe, dense_layers=(), experts=experts or self.moe.experts)
         return replace(self, recurrent=(False,), moe=moe, multipliers=Multipliers())
 

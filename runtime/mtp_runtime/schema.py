@@ -65,14 +65,15 @@ def trunk_schema(config: ModelConfig) -> dict[str, Spec]:
     return specs | {"norm": Spec("norm", (config.width,))} | ({} if config.tied else {"lm_head": table})
 
 
-def head_schema(config: ModelConfig, experts: int = 0) -> dict[str, Spec]:
+def head_schema(config: ModelConfig, experts: int = 0, dense_width: int = 0) -> dict[str, Spec]:
     """The tensors of an MTP head. It may have its own `embed_tokens` and `lm_head` as well.
 
     `experts` is the head's own count, where it may differ from the trunk's. A reader takes it from the shape of the
     stored router, with `head_experts`; a writer from `HeadWeights.experts`.
     """
     norms = dict.fromkeys(("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), Spec("norm", (config.width,)))
-    return {"fc": Spec("matrix", (config.width, 2 * config.width))} | norms | layer_schema(config.of_head(experts), 0)
+    body = layer_schema(config.of_head(experts, dense_width), 0)
+    return {"fc": Spec("matrix", (config.width, 2 * config.width))} | norms | body
 
 
 def head_experts(config: ModelConfig, router_shape: tuple[int, ...]) -> int:

@@ -80,7 +80,9 @@ def _raw_trunk(source: TensorFiles) -> bool:
 def _head_tensors(source: TensorFiles, prefix: str, settings: Keys) -> Tensors:
     source, config = replace(source, of_head=True), source.config
     router = source.arrays.get(f"{prefix}layers.0.mlp.gate.weight")
-    schema = head_schema(config, 0 if router is None else head_experts(config, router.shape))
+    dense = source.arrays.get(f"{prefix}layers.0.mlp.gate_proj.weight") if config.moe and router is None else None
+    experts = 0 if router is None else head_experts(config, router.shape)
+    schema = head_schema(config, experts, len(dense) if dense is not None and dense.ndim == 2 else 0)
     own = [name for name in ("embed_tokens", "lm_head") if weight_name(source, prefix + name)]
     own += ["embed_tokens"] if text_keys(settings).values.get("mtp_use_dedicated_embeddings") else []
     tensors = take(source, schema | dict.fromkeys(own, Spec("matrix", (config.vocabulary, config.width))), prefix)

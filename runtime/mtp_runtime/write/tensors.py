@@ -59,6 +59,8 @@ class Planned:
 
 def parameters(config: ModelConfig, has_head: bool, head: HeadWeights | None = None) -> list[Parameter]:
     """What a config calls for. Given the `head` itself, that includes its own count of experts and its own tables."""
+    if has_head and head and head.dense_width and config.moe:
+        raise MtpError(f"{head.file} has no experts, so other engines could not read it in this model; drop --head")
     schemas = {False: trunk_schema(config), True: head_schema(config, head.experts if head else 0) if has_head else {}}
     table = schemas[False]["embed_tokens"]
     schemas[True] |= {name: table for name in ("embed_tokens", "lm_head") if head and name in head.tensors}

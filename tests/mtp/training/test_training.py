@@ -34,7 +34,7 @@ from mtp_runtime.schema import head_schema
 pytestmark = pytest.mark.slow
 
 OPENINGS = ([5, 6, 7, 8, 9, 10, 11], [5, 6, 7], [5, 6, 7, 300, 301], [5, 6, 7, 40, 41, 42, 43, 44, 45, 46])
-UNSET = {"fresh": False, "kind": None, "drafts": 3, "layers": None}
+UNSET = {"dense_mlp": None, "fresh": False, "kind": None, "drafts": 3, "layers": None}
 LAYOUTS = [
     ("moe", None, None),
     ("moe", 4, "gguf"),
@@ -205,6 +205,18 @@ def test_other_targets_train(train, command, tiny_model, tmp_path, layout, flags
     assert (described["has_head"], described["head_norms"], described["warnings"]) == (True, "shifted", [])
     is_drafter = json.loads((tmp_path / "head/config.json").read_text())["model_type"] == "qwen3_5_mtp"
     assert is_drafter == (layout[0] == "moe")
+
+
+def test_a_dense_head_drafts_for_a_moe(train, command, tiny_model):
+    path = tiny_model("moe")
+    assert "--fresh" in train("--dense-mlp", 40, model=path).error
+    assert train("--fresh", "--dense-mlp", 40, "--steps", 20, model=path).json["held_out"]["survival"][0] > 0.02
+    for streamed in (None, 4):
+        model = mtp.load(path, head="head", backend="cpu", expert_cache=streamed)
+        assert (model.checkpoint.head.dense_width, model.checkpoint.head.experts) == (40, 0)
+        assert mtp.generate(model, "Explain: the number 7", max_tokens=12).accepted
+    assert train("--head", "head", "--steps", 1, model=path, out="b").json["fine_tuned"]
+    assert "has no experts" in command("mtp", "convert", path, "out", "--head", "head", "--bits", 8).error
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "dflash"])
