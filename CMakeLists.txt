@@ -18,7 +18,7 @@ find_package(Threads REQUIRED)
 add_library(mtp_engine STATIC
   ${src}/attention.cpp ${src}/bus_guard.cpp ${src}/dispatch.cpp ${src}/engine.cpp
   ${src}/feed_forward.cpp ${src}/gated_delta.cpp ${src}/kv_format.cpp ${src}/operations.cpp ${src}/pool.cpp
-  ${src}/routing.cpp
+  ${src}/readers.cpp ${src}/routing.cpp
   ${src}/program.cpp ${src}/shortlist.cpp)
 target_compile_options(mtp_engine PRIVATE ${exact_floats})
 target_include_directories(mtp_engine INTERFACE ${src})
@@ -66,7 +66,8 @@ endif()
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE ${src}/python/module.cpp ${src}/python/layer_operations.cpp)
+  nanobind_add_module(_native NOMINSIZE ${src}/python/module.cpp ${src}/python/layer_operations.cpp
+    ${src}/python/readers.cpp)
   target_link_libraries(_native PRIVATE mtp_engine)
   install(TARGETS _native LIBRARY DESTINATION mtp_kernels)
 else()  # a plain CMake build, such as a cross build, makes the check of each target against portable

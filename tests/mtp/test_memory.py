@@ -10,6 +10,7 @@ import pytest
 
 import mtp
 from environment import MOSTLY_CPU, needs_mlx
+from mtp_kernels.readers import ReferenceReaders
 
 STORY = "Continue the story: It rained all week."
 IDS = list(range(5, 25))
@@ -114,13 +115,14 @@ def test_a_file_that_shrinks_gives_an_error_and_no_crash(tiny_model, tmp_path, b
 
 @pytest.mark.parametrize(("ahead", "failing"), [(False, [160]), (True, range(160, 10**6))])  # a guess may fail unseen
 def test_a_failed_read_leaves_no_wrong_expert_in_a_slot(tiny_model, monkeypatch, ahead, failing):
+    monkeypatch.setattr("mtp_runtime.streaming.experts.Readers", ReferenceReaders)
     model, real, calls = mtp.load(tiny_model(), backend="cpu", expert_cache=4, expert_lookahead=ahead), os.preadv, []
     wanted = mtp.generate(model, IDS, max_tokens=8).token_ids
 
     def flaky(descriptor, buffers, offset):
         calls.append(offset)
         if len(calls) in failing:
-            buffers[0][:] = 1
+            buffers[0][:] = b"\1" * len(buffers[0])
             raise OSError(errno.EIO, "Input/output error")
         return real(descriptor, buffers, offset)
 

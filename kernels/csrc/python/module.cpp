@@ -7,6 +7,10 @@
 #include "../shortlist.h"
 #include "arrays.h"
 
+namespace mtp {
+void bind_readers(nb::module_& m);
+}
+
 using namespace mtp;
 
 namespace {
@@ -244,4 +248,5 @@ NB_MODULE(_native, m) {
   bind_layers(m);
   bind_operations(m, engine);
   bind_draws(m);
+  bind_readers(m);
 }

@@ -5,7 +5,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Array, Ids, Mixture, Mlp, Moe, Ops
+from mtp_kernels.readers import Readers
 from mtp_kernels.weights import Stack
 
 from ..checkpoint import Checkpoint
@@ -23,7 +23,7 @@ from ..savings import Traffic
 from .files import WeightFile
 from .foresight import MOST_ROWS, REACH, Foresight, Need
 from .pool import FORESEEN, IN_USE, NOWHERE, Pool
-from .slots import Layout, fill
+from .slots import Layout, Slot
 
 _READERS = 16  # disks reach their rate only with several reads in flight
 
@@ -31,7 +31,7 @@ _READERS = 16  # disks reach their rate only with several reads in flight
 class ExpertStream:
     """What a model's layers share: its files, the threads that read them, their slots, and the counts.
 
-    If it `looks_ahead`, layers whose experts are of one size share their slots, and read for the layers after them.
+    If it `looks_ahead`, layers whose experts are of one form share their slots, and read for the layers after them.
     If not, each has its own, and fills the least recently used next.
     """
 
@@ -39,7 +39,7 @@ class ExpertStream:
         self, checkpoint: Checkpoint, ops: Ops, slots: int, file_cache: bool = True, looks_ahead: bool = True
     ) -> None:
         self.ops, self.slots, self.looks_ahead = ops, slots, looks_ahead
-        self.readers = ThreadPoolExecutor(_READERS, "mtp-experts")
+        self.readers = Readers(_READERS)
         self._process, self._in_use = os.getpid(), threading.Lock()
         self.totals = Traffic()
         arrays = (array for _, weight in checkpoint.weights() for array in weight.arrays)
@@ -54,10 +54,19 @@ class ExpertStream:
     def file_of(self, place: Place) -> WeightFile:
         return self._files[id(place.mapping)]
 
+    def finish_reading(self, slot: Slot) -> None:
+        if reading := slot.reading:
+            began = time.perf_counter()
+            reading.wait()
+            self.totals.wait_s += time.perf_counter() - began
+            if failure := reading.failure():
+                raise next(file for file in self._files.values() if file.descriptor == failure[0]).failure(failure[1])
+            slot.reading = None
+
     def layer(self, stacks: Sequence[Stack], weights: Moe) -> "StreamedExperts":
         layout = Layout(stacks, self.file_of, direct=not self._file_cache)
         in_place = all(map(self.ops.reads_in_place, layout.samples))
-        alike = (layout.slot_bytes, in_place, *(sample.encoding for sample in layout.samples))
+        alike = (layout.form, layout.slot_bytes)
         pool = self._pools.setdefault(alike if self.looks_ahead else len(self._layers), Pool())
         pool.grow(min(self.slots, layout.experts), layout.slot_bytes, in_place)
         layer = StreamedExperts(self, layout, pool, weights)
@@ -89,7 +98,7 @@ class ExpertStream:
         if self._process != os.getpid():
             if self._in_use.locked():
                 raise MtpError("this process was forked while another thread was using the model; load it again here")
-            self._process, self.readers = os.getpid(), ThreadPoolExecutor(_READERS, "mtp-experts")
+            self._process, self.readers = os.getpid(), Readers(_READERS)
             for pool in self._pools.values():
                 pool.forget_reads()
         with self._in_use:
@@ -114,13 +123,11 @@ class StreamedExperts:
     def forget(self) -> None:
         self._need, self._foresight = Need(self._layout.experts), Foresight(self._top_k)
 
-    def _read(self, expert: int, worth: float, jobs: int) -> bool:
+    def _read(self, expert: int, worth: float) -> bool:
         """Starts to read it, if a slot is worth less."""
         if slot := self._pool.admit(self.places, expert, worth):
             try:
-                buffer = slot.begin(self._layout, reads := self._layout.reads(expert))
-                for part in range(jobs):
-                    slot.jobs.append(self._stream.readers.submit(fill, buffer, reads[part::jobs], slot.abandoned))
+                slot.fill(self._layout, expert, self._stream.readers)
             except BaseException:
                 self._pool.vacate(self.places[expert])
                 raise
@@ -133,7 +140,7 @@ class StreamedExperts:
         for expert in self._foresight.likely(stream.ops.read_floats(logits), distance)[: stream.slots]:
             if (at := self.places[expert]) != NOWHERE:
                 self._pool.worth[at] = FORESEEN
-            elif not self._read(expert, FORESEEN, jobs=1):
+            elif not self._read(expert, FORESEEN):
                 break
 
     def _note(self, chosen: Ids) -> None:
@@ -149,19 +156,19 @@ class StreamedExperts:
     def _arrivals(self, wanted: list[int]) -> Iterator[tuple[int, Mlp] | None]:
         """Yields None once the reads are under way, then each expert. Its slot may be reused after its turn."""
         stream, pool, places = self._stream, self._pool, self.places
-        for at in places[wanted].tolist():
-            if at != NOWHERE and pool.slots[at].has_failed:  # a guess, perhaps of long ago, so it is tried again
+        missing, ready, foreseen = deque[int](), list[int](), list[int]()
+        for expert, at in zip(wanted, places[wanted].tolist(), strict=True):
+            reading = None if at == NOWHERE else pool.slots[at].reading
+            if reading and reading.failure():  # a guess, perhaps of long ago, so it is tried again
                 pool.vacate(at)
-        missing = deque(expert for expert in wanted if places[expert] == NOWHERE)
-        present = [expert for expert in wanted if places[expert] != NOWHERE]
-        foreseen = [expert for expert in present if pool.slots[places[expert]].jobs]
-        coming = deque([*(expert for expert in present if expert not in foreseen), *foreseen])
-        stream.totals.hits += len(present) - len(foreseen)
+            (missing if places[expert] == NOWHERE else foreseen if reading else ready).append(expert)
+        coming = deque(present := ready + foreseen)
+        stream.totals.hits += len(ready)
         stream.totals.misses += len(missing) + len(foreseen)
         stream.totals.foreseen += len(foreseen)
 
         def start_reads() -> None:  # so few at a time that a long pass does not empty the other layers' slots
-            while missing and len(coming) < len(present) + stream.slots and self._read(missing[0], IN_USE, jobs=3):
+            while missing and len(coming) < len(present) + stream.slots and self._read(missing[0], IN_USE):
                 coming.append(missing.popleft())
 
         try:
@@ -169,13 +176,8 @@ class StreamedExperts:
             start_reads()
             yield None
             while coming:
-                if (slot := pool.slots[places[coming[0]]]).jobs:
-                    began = time.perf_counter()
-                    for job in slot.jobs:
-                        job.result()
-                    stream.totals.wait_s += time.perf_counter() - began
-                    slot.jobs = []
-                yield coming[0], slot.mlp(stream.ops)
+                stream.finish_reading(slot := pool.slots[places[coming[0]]])
+                yield coming[0], slot.mlp(self._layout, stream.ops)
                 self._release(coming.popleft())
                 start_reads()
         finally:  # after an error, none of them can be trusted

@@ -13,7 +13,7 @@ Places = NDArray[np.intp]  # one layer's: the slot of each expert, or NOWHERE
 
 
 class Pool:
-    """Slots of one size, for one layer or for several. The one that is worth least is filled next."""
+    """Slots of one form, for one layer or for several. The one that is worth least is filled next."""
 
     def __init__(self) -> None:
         self.slots: list[Slot] = []
@@ -43,7 +43,7 @@ class Pool:
     def forget_reads(self) -> None:
         """Empties the slots that were being read into. In a forked process those reads never end."""
         for at, slot in enumerate(self.slots):
-            was_read_into, slot.jobs, slot.abandoned = bool(slot.jobs), [], []
+            was_read_into, slot.reading, slot.abandoned = bool(slot.reading), None, []
             if was_read_into:
                 self.vacate(at)
 

@@ -1,75 +1,87 @@
 """Where each of a layer's experts lies on disk, and the memory that one is read into."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from itertools import accumulate
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Mlp, Ops
+from mtp_kernels.readers import Read, Reading, ReferenceReaders
 from mtp_kernels.weights import Stack, Weight, parts
 
 from ..pages import Place, place_of
 from .files import ALIGNMENT, WeightFile, aligned_bytes
 
 _CACHE_LINE = 64
+_MOST_VIEWS = 4  # that a slot keeps
 
 
-class Read(NamedTuple):
-    file: WeightFile
-    start: int  # aligned
-    skew: int  # from there to the first byte wanted
-    needed: int  # from there to the last
-    room: slice  # in the slot
+def _form(weight: Weight) -> Hashable:
+    return weight.encoding, weight.columns, *((a.dtype, a.shape, a.strides) for a in weight.arrays)
+
+
+def _span(array: NDArray[Any]) -> int:
+    return int(array.itemsize + sum((n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)))
+
+
+def expert_bytes(stacks: Sequence[Stack]) -> int:
+    """What is read for one of a layer's experts."""
+    return sum(_span(array) for stack in stacks for array in stack[0].arrays)
+
+
+def _places(stack: Stack, file_of: Callable[[Place], WeightFile]) -> Iterator[NDArray[np.int64]]:
+    """For each of an expert's arrays, [experts, 2]: its file's descriptor, and where in that it starts."""
+
+    def located(array: NDArray[Any]) -> tuple[int, int]:
+        if (place := place_of(array)) is None:
+            raise MtpError("these experts are stored in a type that cannot be streamed; use `mtp convert` first")
+        return file_of(place).descriptor, place.start
+
+    if isinstance(stack, Weight):
+        yield from (np.outer(range(len(array)), (0, array.strides[0])) + located(array) for array in stack.arrays)
+    elif len(set(map(_form, stack))) > 1:
+        raise MtpError("a layer's experts are quantized differently from each other; drop --expert-cache")
+    else:
+        each = zip(*(expert.arrays for expert in parts(stack)), strict=True)
+        yield from (np.array(list(map(located, same))) for same in each)
 
 
 class Layout:
     """Where an expert's arrays lie, on disk and in a slot. It is three matrices, each of up to three arrays.
 
-    `direct` reads, past the file cache, are of whole blocks, so each array then has room for a block more.
+    Arrays that adjoin are one run, and one read. A `direct` read, past the file cache, is of whole blocks.
     """
 
     def __init__(self, stacks: Sequence[Stack], file_of: Callable[[Place], WeightFile], direct: bool) -> None:
-        def form(weight: Weight) -> Any:
-            return [weight.encoding, *((a.dtype, a.shape, a.strides) for a in weight.arrays)]
-
-        def located(array: NDArray[Any]) -> tuple[WeightFile, int]:
-            if (place := place_of(array)) is None:
-                raise MtpError("these experts are stored in a type that cannot be streamed; use `mtp convert` first")
-            return file_of(place), place.start
-
         self.samples = [stack[0] for stack in stacks]
-        self.experts = stacks[0].shape[0] if isinstance(stacks[0], Weight) else len(stacks[0])
-        self._locate: list[Callable[[int], tuple[WeightFile, int]]] = []
-        for stack, sample in zip(stacks, self.samples, strict=True):
-            if isinstance(stack, Weight):
-                self._locate += [self._strided(*located(array), array.strides[0]) for array in stack.arrays]
-            elif any(form(expert) != form(sample) for expert in stack):
-                raise MtpError("a layer's experts are quantized differently from each other; drop --expert-cache")
-            else:
-                each = zip(*(expert.arrays for expert in parts(stack)), strict=True)
-                self._locate += [list(map(located, same)).__getitem__ for same in each]
-        arrays = [array for sample in self.samples for array in sample.arrays]
-        self._spans = [a.itemsize + sum((n - 1) * s for n, s in zip(a.shape, a.strides, strict=True)) for a in arrays]
+        self.form = tuple(map(_form, self.samples))
+        self.expert_bytes = expert_bytes(stacks)
+        places = [each for stack in stacks for each in _places(stack, file_of)]
+        runs: list[NDArray[np.int64]] = []
+        self._sizes: list[int] = []  # of the runs
+        self._within: list[tuple[int, int]] = []  # each array's run, and its offset in that
+        for place, array in zip(places, (array for sample in self.samples for array in sample.arrays), strict=True):
+            if not (runs and (place - runs[-1] == (0, self._sizes[-1])).all()):
+                runs.append(place)
+                self._sizes.append(0)
+            self._within.append((len(runs) - 1, self._sizes[-1]))
+            self._sizes[-1] += _span(array)
+        self._runs, self.experts = np.stack(runs, 1), len(runs[0])
         self._block = ALIGNMENT if direct else 1
-        rooms = (n + -n % ALIGNMENT + ALIGNMENT if direct else n + -n % _CACHE_LINE for n in self._spans)
-        *self._rooms, self.slot_bytes = accumulate(rooms, initial=0)
-        self.expert_bytes = sum(self._spans)
+        self._rooms = [n + -n % ALIGNMENT + ALIGNMENT if direct else n + -n % _CACHE_LINE for n in self._sizes]
+        self.slot_bytes = sum(self._rooms)
 
-    @staticmethod
-    def _strided(file: WeightFile, start: int, stride: int) -> Callable[[int], tuple[WeightFile, int]]:
-        return lambda expert: (file, start + expert * stride)
-
-    def reads(self, expert: int) -> list[Read]:
-        reads = []
-        for locate, span, at in zip(self._locate, self._spans, self._rooms, strict=True):
-            file, start = locate(expert)
-            needed = (skew := start % self._block) + span
-            reads.append(Read(file, start - skew, skew, needed, slice(at, at + needed + -needed % self._block)))
-        return reads
+    def reads(self, expert: int) -> tuple[list[Read], tuple[int, ...]]:
+        """Its reads, and the offset in the slot that they give each array."""
+        reads, starts, at = [], [], 0
+        for (descriptor, start), size, room in zip(self._runs[expert].tolist(), self._sizes, self._rooms, strict=True):
+            needed = (skew := start % self._block) + size
+            reads.append(Read(descriptor, start - skew, needed, at, needed + -needed % self._block))
+            starts.append(at + skew)
+            at += room
+        return reads, tuple(starts[run] + offset for run, offset in self._within)
 
     def weights(self, buffer: NDArray[np.uint8], offsets: Sequence[int]) -> Iterator[Weight]:
         following = iter(offsets)
@@ -78,43 +90,31 @@ class Layout:
             yield sample.with_arrays(views)
 
 
-def fill(buffer: NDArray[np.uint8], reads: Sequence[Read], after: Sequence[Future[None]]) -> None:
-    if after:
-        wait(after)
-    for read in reads:
-        read.file.read(read.start, read.needed, buffer[read.room])
-
-
 class Slot:
-    """Holds one expert. A back end that reads weights in place keeps the buffer; any other has its own copy."""
+    """Holds one expert, of layouts of one form. A back end that reads weights in place keeps the buffer."""
 
     def __init__(self, lasting: NDArray[np.uint8] | None) -> None:
-        self.jobs: list[Future[None]] = []  # that fill it, until its expert is first used
-        self.abandoned: list[Future[None]] = []  # they may still write to it, so the next must wait for them
+        self.reading: Reading | None = None  # that fills it, until its expert is first used
+        self.abandoned: list[Reading] = []  # they may still write to it, so the next must wait for them
         self._lasting = self._buffer = lasting
-        self._contents: tuple[Layout, list[int]] | None = None  # and each array's offset
-        self._mlp: Mlp | None = None
-
-    @property
-    def has_failed(self) -> bool:
-        return any(job.done() and job.exception() for job in self.jobs)
+        self._offsets: tuple[int, ...] = ()
+        self._views: dict[tuple[int, ...], Mlp] = {}  # by their offsets; or another back end's copy
 
     def abandon(self) -> None:
-        self.jobs, self.abandoned = [], [job for job in (*self.abandoned, *self.jobs) if not job.done()]
+        self.abandoned = [each for each in (*self.abandoned, self.reading) if each and not each.done()]
+        self.reading = None
 
-    def begin(self, layout: Layout, reads: Sequence[Read]) -> NDArray[np.uint8]:
-        """The buffer to fill."""
-        contents = layout, [read.room.start + read.skew for read in reads]
-        if self._lasting is None or contents != self._contents:
-            self._mlp, self._contents = None, contents
+    def fill(self, layout: Layout, expert: int, readers: ReferenceReaders) -> None:
+        if self._lasting is None or len(self._views) > _MOST_VIEWS:
+            self._views.clear()
         self._buffer = aligned_bytes(layout.slot_bytes) if self._lasting is None else self._lasting
-        return self._buffer
+        reads, self._offsets = layout.reads(expert)
+        self.reading = readers.start(self._buffer, reads, self.abandoned)
 
-    def mlp(self, ops: Ops) -> Mlp:
-        """Its expert, once `jobs` are done."""
-        if self._mlp is None:
-            assert self._buffer is not None and self._contents
-            layout, offsets = self._contents
-            self._mlp = Mlp(*map(ops.matrix, layout.weights(self._buffer, offsets)))
+    def mlp(self, layout: Layout, ops: Ops) -> Mlp:
+        """Its expert, once that has been read."""
+        if self._offsets not in self._views:
+            assert self._buffer is not None
+            self._views[self._offsets] = Mlp(*map(ops.matrix, layout.weights(self._buffer, self._offsets)))
             self._buffer = None
-        return self._mlp
+        return self._views[self._offsets]
