@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .engine.result import Result
     from .model import Model, load
     from .predictors import Predictor
-    from .speculation.contracts import Context, DepthPolicy, Draft, Drafter, Round
+    from .speculation.contracts import Context, DepthPolicy, Draft, Drafter, ExpertView, Round
     from .speculation.sampling import Distribution
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "Distribution",
     "Draft",
     "Drafter",
+    "ExpertView",
     "Model",
     "MtpError",
     "MtpWarning",
@@ -40,7 +41,9 @@ _HOMES = {
     **dict.fromkeys(("generate", "stream"), "api"),
     "Predictor": "predictors",
     "Result": "engine.result",
-    **dict.fromkeys(("Context", "DepthPolicy", "Draft", "Drafter", "Round", "Routing"), "speculation.contracts"),
+    **dict.fromkeys(
+        ("Context", "DepthPolicy", "Draft", "Drafter", "ExpertView", "Round", "Routing"), "speculation.contracts"
+    ),
     "Distribution": "speculation.sampling",
 }
 

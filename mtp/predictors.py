@@ -14,6 +14,7 @@ from mtp_kernels.ops import Array, Ids, Ops
 from mtp_kernels.trees import tree_of
 from mtp_kernels.weights import Floats
 from mtp_runtime.layers import Hidden
+from mtp_runtime.routing import Routes, Routing, Steering
 from mtp_runtime.state import State
 from mtp_runtime.target import Target
 
@@ -62,6 +63,7 @@ class Predictor(ABC):
         self.ops, self.state = ops, state
         self._last = Hidden(None, None)  # of the committed rows
         self._held: dict[Path, Hidden] = {}  # the paths that `branch` gave speculative rows, in their order
+        self._routes: dict[Path, Routes] = {}  # of the rows that predict what follows each path, if recorded
 
     @property
     def length(self) -> int:
@@ -87,6 +89,21 @@ class Predictor(ABC):
         """Its own estimate that the draft after those is accepted, if it makes one."""
         return None
 
+    def routing(self, after: Path = ()) -> Routing | None:
+        """The routing of its row that predicted the draft after those, if it has experts and records them."""
+        return self._routes[after].read() if after in self._routes else None
+
+    def steer(self, steering: Steering, state: State | None = None) -> None:
+        """Sets how its rows are routed. Given a state, it goes on from a copy of that."""
+        self.state = state.copy() if state else self.state
+        self.state.steering = steering
+
+    def _note_routes(self, paths: Sequence[Sequence[int]]) -> None:
+        """Notes that the last pass had a row for each of those paths."""
+        if routes := self.state.routes:
+            own = {tuple(path): routes._replace(rows=slice(row, row + 1)) for row, path in enumerate(paths)}
+            self._routes = own if () in own else self._routes | own
+
     def _forget_drafts(self) -> None:
         self.state.commit(0)
         self._held = {}
@@ -97,6 +114,7 @@ class Predictor(ABC):
         tree = tree_of([rows.get(path[:-1], -1) for path in rows])
         hidden = run(self.ops.tokens([path[-1] for path in paths]), self.state, speculative=True, tree=tree)
         self._held = self._held | {path: hidden.rows(slice(row, row + 1)) for row, path in enumerate(paths)}
+        self._note_routes(paths)
 
     def settle(self) -> None:
         """Finishes its lazy work and frees what that held. It is worth doing after reading many tokens."""
@@ -132,6 +150,7 @@ class HeadPredictor(Predictor):
         if rows:
             self._forget_drafts()
             self._last = self._head.forward(self._head.inputs(rows), self.ops.tokens(following), self.state)
+            self._note_routes([()])
 
     def predict(self, after: Sequence[Any] = ()) -> Prediction:
         continues = all(held is token for (held, _), token in zip(self._chain, after, strict=False))
@@ -141,6 +160,7 @@ class HeadPredictor(Predictor):
         for token in after[len(self._chain) :]:
             hidden = self._head.forward(hidden, as_tokens(self.ops, [token])[0], self.state, speculative=True)
             self._chain += ((token, hidden),)
+            self._note_routes([after[: len(self._chain)]])
         return self._prediction(hidden)
 
     def _prediction(self, hidden: Hidden) -> Prediction:

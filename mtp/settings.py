@@ -153,7 +153,7 @@ PolicyT = TypeVar("PolicyT")
 class SpeculationOptions(TypedDict, Generic[ModelT, DrafterT, VerifierT, PolicyT], total=False):
     drafter: Annotated[
         str | Callable[[ModelT], DrafterT] | None,
-        Setting(None, "head, lookup, head+lookup, suffix, or one from an installed package. Default: head."),
+        Setting(None, "head, lookup, head+lookup, suffix, self, or one from an installed package. Default: head."),
     ]
     draft_model: Annotated[
         ModelT | Source | None, Setting(None, "A small model with the same tokens, to draft with.", metavar="MODEL")
@@ -183,7 +183,7 @@ class SpeculationOptions(TypedDict, Generic[ModelT, DrafterT, VerifierT, PolicyT
     ]
     policy: Annotated[
         str | Callable[[int], PolicyT] | None,
-        Setting(None, "Chooses each round's depth within the block size: fixed, auto, or one from a package."),
+        Setting(None, "Chooses each round's depth within the block size: fixed, auto, priced, or one from a package."),
     ]
     min_confidence: Annotated[float, Setting(0.0, "Stop drafting at the first draft less confident than this.", 0, 1)]
     expert_budget: Annotated[

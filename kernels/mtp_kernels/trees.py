@@ -7,6 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+def lineages(parents: Sequence[int]) -> list[tuple[int, ...]]:
+    """For each row, the indices of its ancestors and then its own."""
+    found: list[tuple[int, ...]] = []
+    for index, parent in enumerate(parents):
+        found.append((*(found[parent] if parent >= 0 else ()), index))
+    return found
+
+
 class Tree:
     """Rows that each follow an earlier one, their parent, or with a parent of -1, what is committed."""
 
@@ -18,11 +26,7 @@ class Tree:
 
     @cached_property
     def paths(self) -> list[tuple[int, ...]]:
-        """For each row, its ancestors and then itself."""
-        paths: list[tuple[int, ...]] = []
-        for row, parent in enumerate(self.parents):
-            paths.append((*(paths[parent] if parent >= 0 else ()), row))
-        return paths
+        return lineages(self.parents)
 
     @cached_property
     def depths(self) -> NDArray[np.int32]:

@@ -27,6 +27,7 @@ from ..speculation.contracts import (
 from ..speculation.paths import path_to
 from ..speculation.sampling import Sampler
 from .acceptors import Acceptor, Verdict, score
+from .expert_views import ExpertViews
 from .proposals import Proposals
 
 
@@ -83,11 +84,13 @@ class Decoding:
     tree_nodes: int | None = None
     deepest: int | None = None  # of drafts; by default, as many as the policy may have
     steering: Steering = field(default_factory=Steering)
+    views: ExpertViews | None = None  # for a policy that reads routing
 
     def __post_init__(self) -> None:
         target, layers = self.target, len(self.target.config.recurrent)
-        self.context = Context(target.ops, target.config.vocabulary, self.sampler, self.policy.reads_confidence, layers)
-        self.context.tree_nodes = self.tree_nodes
+        self.reads_confidence = self.policy.reads_confidence or bool(self.views)
+        self.context = Context(target.ops, target.config.vocabulary, self.sampler, self.reads_confidence, layers)
+        self.context.tree_nodes, self.context.reads_routing = self.tree_nodes, bool(self.views)
         self._take(target.new_state())
         self.failure: Exception | None = None
         self.allowed, self._stops = 0, frozenset[int]()
@@ -146,6 +149,8 @@ class Decoding:
         for start, end in pairwise([self.state.length, *ends]):
             hidden = self.target.forward(ops.tokens(prompt[start:end]), self.state, tapped=self.tapped)
             following = list(prompt[start + 1 : end + 1])
+            if self.views and self.state.routes:
+                self.views.commit(self.state.routes.read())
             if note:
                 note(hidden, following)
             if end == len(prompt):
@@ -170,7 +175,9 @@ class Decoding:
         context.depth = min(self.deepest or policy.most, self.allowed - 1) if self.drafter else 0
         context.least_extended = policy.least_extended
         most = policy.most if self.tree_nodes and context.depth else min(policy.most, context.depth)
-        proposals = Proposals(context, policy, self.sampler.constraints, most)
+        if experts := self.views.take(self.tokens) if self.views and most else None:
+            policy.see(experts)
+        proposals = Proposals(context, policy, self.sampler.constraints, most, experts)
         if self.drafter:
             proposals.collect(self.drafter)
         return proposals
@@ -229,7 +236,10 @@ class Decoding:
         """The round's record, which the policy is shown. None if the sequence has failed."""
         if self.failure:
             return None
-        ops, block, read = self.target.ops, verified.block, self.policy.reads_confidence
+        ops, block, read = self.target.ops, verified.block, self.reads_confidence
+        routing = verified.routes.read() if verified.routes else None
+        if self.views and routing:
+            self.views.commit(routing[list(verified.path)])
         finished = Round(
             tuple(verified.drafted),
             tuple(verified.tokens),
@@ -239,7 +249,7 @@ class Decoding:
             confidences=tuple(block.confidences) if read else (),
             parents=tuple(parents_of(block.drafts)) if block.tree else (),
             distinct_experts=verified.experts,
-            routing=verified.routes.read() if verified.routes else None,
+            routing=routing,
             **times,
         )
         try:

@@ -27,6 +27,7 @@ from ..speculation.sampling import Sampler, SharedNoise, Stream
 from .acceptors import Acceptor, ArgmaxAcceptor, LogprobAcceptor, Logprobs, SamplingAcceptor, prompt_logprobs
 from .decoding import Decoding
 from .device_acceptor import DeviceAcceptor, runs_on_device
+from .expert_views import ExpertViews
 from .prefixes import Prefixes
 from .profile import phase_costs
 from .prompts import tokenizer_of
@@ -116,10 +117,11 @@ class Generation:
         target, prompt, began = self.model.target, self.request.prompt_ids, time.perf_counter()
         roles = (self.drafter, self.policy, self._sampler, self.acceptor)
         reach = (self.request.tree_nodes, self.request.block_size - 1)
-        steering = Steering(self.request.record_routing, self.request.expert_budget or 0)
-        self._decoding = decoding = Decoding(target, *roles, self.synchronised, *reach, steering)
+        views = ExpertViews(self.model) if self.policy.reads_routing else None
+        steering = Steering(self.request.record_routing or bool(views), self.request.expert_budget or 0)
+        self._decoding = decoding = Decoding(target, *roles, self.synchronised, *reach, steering, views)
         if prefixes:
-            reads_prompt = self._prompt_top is not None or steering.recorded  # a snapshot holds neither
+            reads_prompt = self._prompt_top is not None or self.request.record_routing  # a snapshot holds neither
             if not reads_prompt and (snapshot := prefixes.longest(prompt)):
                 decoding.restore(snapshot, prompt)
                 self.cached = decoding.state.length

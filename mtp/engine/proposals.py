@@ -6,9 +6,9 @@ from typing import Any
 
 from mtp_kernels.errors import MtpError
 
+from ..predictors import Path
 from ..speculation.constraints import Constraints
-from ..speculation.contracts import Context, DepthPolicy, DeviceDraft, Draft, Drafter
-from ..speculation.paths import Path
+from ..speculation.contracts import Context, DepthPolicy, DeviceDraft, Draft, Drafter, ExpertView
 
 
 def _checked(proposed: Any, index: int, vocabulary: int) -> Draft:
@@ -28,9 +28,17 @@ def _checked(proposed: Any, index: int, vocabulary: int) -> Draft:
 class Proposals:
     """One round's drafts. Each has `parent` set only if it does not follow the draft before it."""
 
-    def __init__(self, context: Context, policy: DepthPolicy, constraints: Constraints | None, most: int) -> None:
+    def __init__(
+        self,
+        context: Context,
+        policy: DepthPolicy,
+        constraints: Constraints | None,
+        most: int,
+        experts: ExpertView | None = None,
+    ) -> None:
         self._context, self._policy, self._constraints, self._most = context, policy, constraints, most
         self._made: list[Draft] = []
+        self._experts = experts
         self._is_chain = True
         self.confidences: list[float] = []  # as the policy is shown them
         # The proposals that can have children, by their own numbers: each one's index, path and confidence.
@@ -50,7 +58,7 @@ class Proposals:
         # what they are would bias sampling.
         return max(0, len(self._made) - 1, min(self._policy.depth(list(self.confidences)), self._most))
 
-    def _add(self, number: int, draft: Draft) -> None:
+    def _add(self, number: int, draft: Draft, drafter: Drafter) -> None:
         """Takes a draft in, unless it is too deep or follows one that is."""
         self._is_chain &= draft.parent is None
         if (found := self._parents.get(number - 1 if draft.parent is None else draft.parent)) is None:
@@ -66,6 +74,9 @@ class Proposals:
             return
         self._made.append(draft if self._is_chain else draft._replace(parent=None if parent == index - 1 else parent))
         self.confidences.append(chance if self._context.tree_nodes else draft.confidence)
+        if self._experts:
+            self._experts.drafts.append(draft.token)
+            self._experts.drafters_routing.append(drafter.routing(before))
         self._wanted = self._ask()
         if len(path) < self._context.depth and not is_ruled_out:
             self._parents[number] = (index, path, chance)
@@ -77,7 +88,7 @@ class Proposals:
             return
         proposals = drafter.propose(self._context, self._most)
         for number, proposed in zip(range(self._most), proposals, strict=False):
-            self._add(number, _checked(proposed, number, self._context.vocabulary))
+            self._add(number, _checked(proposed, number, self._context.vocabulary), drafter)
             if self._wanted <= len(self._made):
                 break
         if isinstance(proposals, Generator):

@@ -131,10 +131,16 @@ def check_tree(verifier: Verifier, sampling: Sampling) -> None:
         raise MtpError(NO_TREES)
 
 
-def check_experts(checkpoint: Checkpoint, budget: int | None, record_routing: bool = False) -> None:
-    moe = checkpoint.config.moe
-    if not moe and (budget or record_routing):
-        flag = "--expert-budget" if budget else "--record-routing"
+def check_experts(checkpoint: Checkpoint, options: Mapping[str, Any], drafter: Any, policy: Any) -> None:
+    """Refuses what needs experts that the model does not have."""
+    moe, budget = checkpoint.config.moe, options["expert_budget"]
+    needs = {
+        "--expert-budget": budget,
+        "--record-routing": options.get("record_routing"),
+        "this --drafter": verifiers.declared(drafter, "needs_experts"),
+        "this --policy": verifiers.declared(policy, "reads_routing"),
+    }
+    if not moe and (flag := next(filter(needs.get, needs), None)):
         raise MtpError(f"{checkpoint.path} is a dense model, so it routes nothing; drop {flag}")
     if moe and budget and budget < moe.top_k:
         raise MtpError(f"an expert budget of {budget} cannot hold one token's experts; give at least {moe.top_k}")
@@ -153,7 +159,7 @@ def checked_request(model: Model, prompt: Prompt, options: Options) -> Request:
         check_tree(verifier, sampling)
     if values["expert_budget"] and block_size == 1:
         raise MtpError("--expert-budget limits drafts; give a --block-size above 1, and a --head or another --drafter")
-    check_experts(checkpoint, values["expert_budget"], values["record_routing"])
+    check_experts(checkpoint, values, drafter, registry.find("policy", policy))
     seed = secrets.randbits(32) if values["seed"] is None else values["seed"]
     tools = {"tools": values["tools"]} if values["tools"] else None
     ids = checked_ids(checkpoint, encode(checkpoint, prompt, values["raw"], values["thinking"], tools))

@@ -38,7 +38,7 @@ class RoundTimer:
         """Its fields of `Round`. Around lazy work a clock measures nothing, unless the host has read the drafts."""
         phases, traffic = self._phases[sequence], self._target.traffic()
         if not sequence.timed:
-            phases = {"draft_s": phases["draft_s"]} if sequence.policy.reads_confidence else {}
+            phases = {"draft_s": phases["draft_s"]} if sequence.reads_confidence else {}
         wait_s = traffic.wait_s - self._traffic.wait_s if traffic and self._traffic else None
         seconds = self._last - self._began
         return phases | {"seconds": seconds, "wait_s": wait_s, "batch_size": len(self._phases), "steady": steady}

@@ -22,7 +22,7 @@ class AutoTree(TimedPolicy):
 
     def __init__(self, most: int, sequences: int = 1) -> None:
         super().__init__(most)
-        self._costs, self._yardstick = RoundCosts(most, slope=min(0.6, 0.1 * sequences)), Yardstick()
+        self.costs, self._yardstick = RoundCosts(most, slope=min(0.6, 0.1 * sequences)), Yardstick()
         self._promised, self._accepted = [0.0] * _BINS, [0.0] * _BINS
         self._tokens, self._steps = 9.0, 6.0  # fading totals of the rounds with drafts, whose ratio is the speed-up
         self._resting = self._tried = 0
@@ -47,10 +47,10 @@ class AutoTree(TimedPolicy):
 
     def _pays(self, count: int, chance: float) -> bool:
         """Whether draft number `count` pays for its row, alone or with those after it, which may share its tile."""
-        verify, price, tokens = self._costs.verify, self._price, 0.0
+        verify, price, tokens = self.costs.verify, self._price, 0.0
         for last in range(count, min(count + 8, self.most + 1)):
             tokens, chance = tokens + chance, chance * _FALL
-            if tokens > price * (verify[last] - verify[count - 1]):
+            if tokens > price * (verify[last] - verify[count - 1] + self.surcharge):
                 return True
         return False
 
@@ -69,7 +69,7 @@ class AutoTree(TimedPolicy):
             self._accepted[self._bin(confidence)] += index in path
 
     def learn(self, rounds: Sequence[Round]) -> None:
-        costs, count = self._costs, math.ceil(statistics.fmean(len(finished.drafts) for finished in rounds))
+        costs, count = self.costs, math.ceil(statistics.fmean(len(finished.drafts) for finished in rounds))
         self._yardstick.observe(rounds[0])
         if self._resting < 2 + self._yardstick.overlaps:  # of a pause, the last steady round is enough
             costs.learn(rounds, after_pause=not self._tried)

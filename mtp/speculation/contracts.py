@@ -1,23 +1,24 @@
 """The three roles in a round: drafter, verifier and depth policy. Researchers subclass these."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Ids, Ops
+from mtp_kernels.trees import lineages
 from mtp_kernels.weights import Floats
 from mtp_runtime.layers import Hidden
 from mtp_runtime.routing import Routing
 from mtp_runtime.state import State
 
 from ..model import Model
-from ..predictors import Prediction
+from ..predictors import Path, Prediction
 from .on_device import DeviceSampling
-from .paths import chain, lineages, path_to
+from .paths import chain, path_to
 from .sampling import Distribution, Randomness, Sampler, all_ids, softmax_weights
 
 
@@ -114,6 +115,7 @@ class Context:
         self.rows = Hidden(None, None)  # the newly committed ones, on the device, for a `Predictor`
         self.state: State  # the target's, which has consumed all of `tokens` but the last; only a copy may be run
         self.tree_nodes: int | None = None  # the request's: if it is set, a tree is wanted
+        self.reads_routing = False  # the policy does, so a drafter with experts should record them
         self.depth = 0  # that this round's drafts may reach
         self.least_extended = 0.0  # the path confidence below which the policy wants a draft to have no children
         self._ops, self._layers = ops, layers
@@ -205,12 +207,28 @@ class Drafter:
         """
         raise NotImplementedError
 
+    def routing(self, after: Path) -> Routing | None:
+        """Its own experts, if it has any, in the row that made this round's draft after those."""
+        return None
+
     def save_prefix(self, context: Context) -> Any:
         """What it needs to go on from here in another sequence, if it reuses prefixes."""
         return None
 
     def restore_prefix(self, saved: Any) -> None:
         """Takes up what `save_prefix` gave, which it must not change."""
+
+
+@dataclass
+class ExpertView:
+    """What a policy can know of the experts while a round is drafted. The lists grow with each draft."""
+
+    model: Model
+    tokens: Sequence[int]  # as `Context.tokens`; the last has not been routed yet
+    committed: Routing  # of the tokens before the last that are new since the last view; at first, the prompt's
+    cached: NDArray[np.bool_] | None  # [layers that have experts, experts]: those in slots, if they are streamed
+    drafts: list[int] = field(default_factory=list)
+    drafters_routing: list[Routing | None] = field(default_factory=list)  # of the row that made each draft
 
 
 class DepthPolicy:
@@ -220,6 +238,7 @@ class DepthPolicy:
     """
 
     reads_confidence = False  # on mlx, that costs a host read for each draft
+    reads_routing = False  # it is shown `see` and each round's `routing`; it then reads confidences too
     outlasts_sequence = False  # one is kept with the model, and serves every sequence with the same settings
     least_extended = 0.0  # in a tree, a less confident draft need have no children
 
@@ -229,6 +248,9 @@ class DepthPolicy:
     def for_trees(self) -> "DepthPolicy":
         """The policy to use in its place with `tree_nodes`."""
         return self
+
+    def see(self, experts: ExpertView) -> None:
+        """Called before a round's first `depth`, if it reads routing."""
 
     def depth(self, confidences: Sequence[float]) -> int:
         """The drafts wanted, which may be 0. It is asked again after each draft, and may then drop that one."""

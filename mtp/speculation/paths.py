@@ -2,20 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-Path = tuple[int, ...]  # the tokens of some drafts, each of which follows the one before
-
 
 def chain(count: int) -> range:
     """The parents of drafts that follow each other."""
     return range(-1, count - 1)
-
-
-def lineages(parents: Sequence[int]) -> list[tuple[int, ...]]:
-    """For each draft, the indices of its ancestors and then its own."""
-    found: list[tuple[int, ...]] = []
-    for index, parent in enumerate(parents):
-        found.append((*(found[parent] if parent >= 0 else ()), index))
-    return found
 
 
 def longest_path(parents: Sequence[int], passes: Callable[[int, int], bool]) -> tuple[int, ...]:

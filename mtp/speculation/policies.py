@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from .auto_tree import AutoTree
-from .contracts import DepthPolicy, Round
+from .contracts import DepthPolicy, ExpertView, Round
 from .round_costs import RoundCosts, TimedPolicy, Yardstick
 
 AUTO_BLOCK_SIZE = 8  # the largest block that `auto` tries
@@ -23,7 +23,11 @@ class Cutoff(DepthPolicy):
         super().__init__(policy.most)
         self._policy = policy
         self._least = least
+        self.reads_routing = policy.reads_routing
         self.least_extended = max(least, policy.least_extended)
+
+    def see(self, experts: ExpertView) -> None:
+        self._policy.see(experts)
 
     def depth(self, confidences: Sequence[float]) -> int:
         wanted = self._policy.depth(confidences)
@@ -100,7 +104,7 @@ class Auto(TimedPolicy):
 
     def __init__(self, most: int, sequences: int = 1) -> None:
         super().__init__(most)
-        self._costs, self._yardstick = RoundCosts(most, slope=min(0.6, 0.3 * sequences)), Yardstick()
+        self.costs, self._yardstick = RoundCosts(most, slope=min(0.6, 0.3 * sequences)), Yardstick()
         self._odds, self._detours = _Odds(), _Detours(most)
         self._tokens = self._steps = 8.0  # fading totals, whose ratio is the speed-up
         self._rounds = self._idle = self._detour = 0
@@ -122,11 +126,11 @@ class Auto(TimedPolicy):
 
     def _gain(self, depth: int, survival: float) -> float:
         """The gain of verifying draft number `depth`, already made, and as many average ones after it as pay."""
-        verify, price = self._costs.verify, self._price
+        verify, price = self.costs.verify, self._price
         best = gain = survival - price * (verify[depth] - verify[depth - 1])
         for deeper in range(depth + 1, self.most + 1):
             survival *= self._odds.mean
-            gain += survival - price * (verify[deeper] - verify[deeper - 1] + self._costs.draft)
+            gain += survival - price * (verify[deeper] - verify[deeper - 1] + self.costs.draft)
             if gain < best - 0.5:
                 break
             best = max(best, gain)
@@ -136,7 +140,7 @@ class Auto(TimedPolicy):
         """The gain of making draft number `depth`, which can still be dropped once its confidence is known."""
         odds = zip(self._odds.shares, self._odds.chances, strict=True)
         kept = sum(share * max(0, self._gain(depth, survival * chance)) for share, chance in odds if share > 0.01)
-        return kept - self._price * self._costs.draft
+        return kept - self._price * self.costs.draft
 
     def depth(self, confidences: Sequence[float]) -> int:
         if self._yardstick.left:
@@ -147,13 +151,13 @@ class Auto(TimedPolicy):
         if not made:
             return int(self._worthwhile or self._idle >= self._pause)
         survival = math.prod(self._odds.chances[self._odds.bin(confidence)] for confidence in confidences)
-        if self._gain(made, survival) <= 0:
+        if self._gain(made, survival) <= self._price * self.surcharge:
             return made - 1
         return made + (made < self.most and self._gain_of_drafting(made + 1, survival) > 0)
 
     def learn(self, rounds: Sequence[Round]) -> None:
         self._rounds += 1
-        first, costs, paused = rounds[0], self._costs, self._idle
+        first, costs, paused = rounds[0], self.costs, self._idle
         self._yardstick.observe(first)
         drafting = [finished for finished in rounds if finished.confidences]
         self._idle = 0 if drafting else self._idle + 1
@@ -185,7 +189,7 @@ class AutoByBatch(DepthPolicy):
         self._learner, self._pass = self._learner_for(1), list[Round]()
 
     def for_trees(self) -> DepthPolicy:
-        return AutoByBatch(self.most, AutoTree)
+        return type(self)(self.most, AutoTree)
 
     @property
     def rests_next_round(self) -> bool:

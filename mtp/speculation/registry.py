@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 from mtp_kernels.errors import MtpError
 
-from . import parameters, policies, relaxed, verifiers
+from . import parameters, policies, pricing, relaxed, verifiers
 from .contracts import DepthPolicy
 from .drafters.draft_model import ModelDrafter
 from .drafters.head import HeadDrafter
 from .drafters.head_and_lookup import HeadAndLookupDrafter
+from .drafters.itself import SelfDrafter
 from .drafters.lookup import LookupDrafter
 from .drafters.suffix import SuffixDrafter
 
@@ -26,6 +27,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "lookup": LookupDrafter,
         "head+lookup": HeadAndLookupDrafter,
         "model": ModelDrafter,
+        "self": SelfDrafter,
         "suffix": SuffixDrafter,
     },
     "verifier": {
@@ -36,7 +38,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "typical": relaxed.typical,
         "ratio": relaxed.ratio,
     },
-    "policy": {"fixed": DepthPolicy, "auto": policies.AutoByBatch},
+    "policy": {"fixed": DepthPolicy, "auto": policies.AutoByBatch, "priced": pricing.Priced},
 }
 
 

@@ -15,6 +15,8 @@ class TimedPolicy(DepthPolicy):
 
     reads_confidence = True
     outlasts_sequence = True  # costs belong to the model and the machine
+    costs: "RoundCosts"
+    surcharge = 0.0  # the plain steps that the latest draft should cost beyond the usual for its depth
 
     def learn(self, rounds: Sequence[Round]) -> None:
         """Takes in the rounds that shared one pass."""

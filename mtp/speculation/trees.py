@@ -4,8 +4,8 @@ from bisect import insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..predictors import Path
 from .contracts import Context, Draft
-from .paths import Path
 
 Branch = Callable[[Sequence[Path]], Iterable[Iterable[Draft]]]
 
@@ -47,3 +47,11 @@ def grow_tree(context: Context, count: int, branch: Branch) -> Iterator[Draft]:
         assert last.parent
         last.index = index
         yield Draft(*last.draft, parent=last.parent.index)
+
+
+def grow_chain(count: int, branch: Callable[[Sequence[Path]], Sequence[Iterable[Draft]]]) -> Iterator[Draft]:
+    """The chain of each step's most confident draft."""
+    path: Path = ()
+    while len(path) < count and (draft := next(iter(branch([path])[0]), None)):
+        path += (draft.token,)
+        yield draft

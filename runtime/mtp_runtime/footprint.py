@@ -102,6 +102,15 @@ def bytes_per_token(checkpoint: Checkpoint) -> int:
     return round(total)
 
 
+def routed_share(checkpoint: Checkpoint) -> float:
+    """The part of those bytes that is in routed experts."""
+    moe = checkpoint.config.moe
+    routed = sum(
+        weight.nbytes for name, weight in checkpoint.weights() if is_routed(name) and not name.startswith("mtp.")
+    )
+    return routed * moe.top_k / moe.experts / bytes_per_token(checkpoint) if moe else 0.0
+
+
 def expansion_notice(checkpoint: Checkpoint, backend: str, dtype: str) -> str | None:
     expanded = [weight for _, weight in checkpoint.weights() if is_expanded(weight, backend)]
     if not expanded:

@@ -68,7 +68,7 @@ class PassSteering(NamedTuple):
     recorded: bool = False
     budgets: tuple[tuple[int, int], ...] = ()  # as in `Moe`
     top_k: int = 0
-    cache: ExpertSource | None = None
+    preferred: tuple[tuple[int, ...], ...] = ()  # by layer
 
     @classmethod
     def of(
@@ -76,11 +76,12 @@ class PassSteering(NamedTuple):
     ) -> "PassSteering":
         budgets = tuple((own.start, each.budget) for each, own in zip(asked, rows, strict=True))
         is_limited = speculative and any(each.budget for each in asked)
-        cache = stream if asked[0].cached_only else None
-        return cls(any(each.recorded for each in asked), budgets if is_limited else (), asked[0].top_k, cache)
+        held = stream.held() if stream and asked[0].cached_only else ()
+        preferred = tuple(tuple(np.flatnonzero(layer).tolist()) for layer in held)
+        return cls(any(each.recorded for each in asked), budgets if is_limited else (), asked[0].top_k, preferred)
 
     def steered(self, weights: Moe, layer: int) -> Moe:
-        if not (self.budgets or self.top_k or self.cache):
+        if not (self.budgets or self.top_k or self.preferred):
             return weights
-        preferred = tuple(np.flatnonzero(self.cache.held()[layer]).tolist()) if self.cache else ()
+        preferred = self.preferred[layer] if self.preferred else ()
         return weights._replace(top_k=self.top_k or weights.top_k, budgets=self.budgets, preferred=preferred)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from mtp.speculation.paths import lineages
+from mtp_kernels.trees import lineages
 
 from ..storage.columns import KEY
 from .rounds import flat, listed

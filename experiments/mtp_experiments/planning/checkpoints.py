@@ -96,14 +96,14 @@ class Checkpoints:
     def settled(self, arm: Arm) -> Arm:
         """The arm with its dtype and block size, if its checkpoints fit it and each other."""
         drafter = self._outline.plugin("drafter", arm.drafter or "head")
-        self._outline.plugin("policy", arm.policy)
+        policy = self._outline.plugin("policy", arm.policy)
         chosen_drafter(vars(arm) | {"drafter": drafter})
         if arm.tree_nodes:
             check_tree(self._outline.plugin("verifier", arm.verifier), Sampling(**only(SAMPLING, vars(arm))))
         if self._outline.config.record and self._outline.is_lossy(arm):
             raise MtpError("a lossy arm's text depends on its drafts, so it cannot be replayed; drop record")
         checkpoint = self[arm]
-        check_experts(checkpoint, arm.expert_budget)
+        check_experts(checkpoint, vars(arm), drafter, policy)
         if arm.cast and (checkpoint.format == "gguf" or checkpoint.dtype != "bfloat16"):
             raise MtpError(
                 f"{checkpoint.path} is not a BF16 safetensors model, so it has no FP16 sibling; drop --derive-sibling"

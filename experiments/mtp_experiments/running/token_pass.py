@@ -11,10 +11,12 @@ from mtp import Context, DepthPolicy, Draft, Drafter, Round
 from mtp.engine.acceptors import Acceptor, Scores, Verdict
 from mtp.engine.generation import Generation
 from mtp.engine.proposals import Proposals
+from mtp.predictors import Path
 from mtp.speculation.contracts import parents_of
-from mtp.speculation.paths import Path, chain, lineages
+from mtp.speculation.paths import chain
 from mtp.speculation.sampling import Sampler, Stream
 from mtp_kernels.ops import Array
+from mtp_kernels.trees import lineages
 
 from .untimed_passes import ReadingConfidence, Start
 

@@ -1,18 +1,21 @@
 """What the drafters that predict one token after another have in common."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+from mtp_runtime.routing import Routing
 
 from ...model import Model
-from ...predictors import Prediction, Predictor
+from ...predictors import Path, Prediction, Predictor
 from ..contracts import Context, Draft, Drafter
-from ..paths import Path
-from ..trees import grow_tree
+from ..trees import grow_chain, grow_tree
 
 
 class ChainDrafter(Drafter):
     """Drafts with a predictor, each draft after its parent. That reads the committed tokens only when it must."""
 
     reuses_prefixes = True
+    steps_by_branch = False  # a chain's drafts come from `branch`, as a tree's do
 
     def __init__(self, model: Model, predictor: Predictor) -> None:
         super().__init__(model)
@@ -30,6 +33,9 @@ class ChainDrafter(Drafter):
         self.catch_up(context)
         return self.predictor.branch(paths)
 
+    def routing(self, after: Path) -> Routing | None:
+        return self.predictor.routing(after)
+
     def branch(self, context: Context, paths: Sequence[Path]) -> Sequence[Iterable[Draft]]:
         """For each path, the drafts that could follow it, most confident first."""
 
@@ -41,7 +47,10 @@ class ChainDrafter(Drafter):
 
     def propose(self, context: Context, count: int) -> Iterator[Draft]:
         if context.tree_nodes:
-            yield from grow_tree(context, count, lambda paths: self.branch(context, paths))
+            yield from grow_tree(context, count, partial(self.branch, context))
+            return
+        if self.steps_by_branch:
+            yield from grow_chain(count, partial(self.branch, context))
             return
         self.catch_up(context)
         tokens: list[int] = []

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ...predictors import Prediction
+from ...predictors import Path, Prediction
 from ..contracts import Context, Draft
-from ..paths import Path
 from ..sampling import all_ids, softmax_weights
 from .lookup import LookupDrafter
 

@@ -1,10 +1,10 @@
 """Drafting with a separate, small model, which may have a drafter of its own."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from ...model import Model
+from ...predictors import Path
 from ..contracts import Context, Draft
-from ..paths import Path
 from .chain import ChainDrafter
 from .copying import branch_with_copies
 from .lookup import LookupDrafter
@@ -23,19 +23,9 @@ class ModelDrafter(ChainDrafter):
     def __init__(self, model: Model, draft_model: Model, *, lookup: bool = False, head: bool = False) -> None:
         super().__init__(model, draft_model.predictor(model, with_head=head))
         self._lookup = LookupDrafter(model) if lookup else None
-        self._steps_on_host = lookup or head
+        self.steps_by_branch = lookup or head
 
     def branch(self, context: Context, paths: Sequence[Path]) -> Sequence[Iterable[Draft]]:
         if self._lookup is None:
             return super().branch(context, paths)
         return branch_with_copies(context, paths, self._lookup, self.predictions)
-
-    def propose(self, context: Context, count: int) -> Iterator[Draft]:
-        if context.tree_nodes or not self._steps_on_host:
-            yield from super().propose(context, count)
-            return
-        path: Path = ()
-        while len(path) < count:
-            draft = next(iter(self.branch(context, [path])[0]))
-            path += (draft.token,)
-            yield draft

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from mtp_runtime.routing import Steering
+
 from ...model import Model
 from ..contracts import Context, DeviceDraft, Draft
 from .chain import ChainDrafter
@@ -21,6 +23,7 @@ class HeadDrafter(ChainDrafter):
         self._waiting: list[Any] = []
 
     def catch_up(self, context: Context) -> None:
+        self.predictor.steer(Steering(recorded=context.reads_routing))
         self.predictor.read(context.tokens, self._waiting)
         self._waiting = []
         if context.depth:

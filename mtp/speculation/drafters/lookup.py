@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 from ...model import Model
+from ...predictors import Path
 from ...settings import Setting
 from ..contracts import Context, Draft, Drafter
-from ..paths import Path
 from ..trees import grow_tree
 from .matches import LONGEST, Index, Match, confidence_of, continuations
 

@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 
 from ...model import Model
+from ...predictors import Path
 from ..contracts import Context, Draft
-from ..paths import Path
+from ..trees import grow_chain
 from .lookup import LookupDrafter
 from .matches import LONGEST, Index, Match
 
@@ -40,9 +41,5 @@ class SuffixDrafter(LookupDrafter):
 
     def propose(self, context: Context, count: int) -> Iterator[Draft]:
         if context.tree_nodes:
-            yield from super().propose(context, count)
-            return
-        path: Path = ()
-        while len(path) < count and (drafts := self.branch(context, [path])[0]):
-            path += (drafts[0].token,)
-            yield drafts[0]
+            return super().propose(context, count)
+        return grow_chain(count, lambda paths: self.branch(context, paths))

@@ -107,6 +107,10 @@ def test_an_answer_under_a_budget_is_not_kept_as_a_prefix(tiny_model):
     [
         ("dense", {"expert_budget": 4}, "dense model.*drop --expert-budget"),
         ("dense", {"record_routing": True}, "dense model.*drop --record-routing"),
+        ("dense", {"drafter": "self"}, "dense model.*drop this --drafter"),
+        ("dense", {"policy": "priced"}, "dense model.*drop this --policy"),
+        ("moe", {"drafter": "self:experts=4"}, "experts=3 or fewer"),
+        ("moe", {"drafter": "self:cached=true"}, "give --expert-cache"),
         ("moe", {"expert_budget": 2}, "give at least 3"),
         ("moe", {"expert_budget": 4, "block_size": 1}, "limits drafts"),
     ],

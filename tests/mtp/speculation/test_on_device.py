@@ -215,4 +215,4 @@ def test_auto_times_a_plain_step_while_passes_overlap(monkeypatch, policy):
     prefilled(decoding, [0])
     played = list(rounds(decoding, 150))
     assert {finished.seconds for finished in played if finished.steady and not finished.drafts} == {1}
-    assert 1.3 < auto._costs.verify[1] <= 2  # it learns slowly towards 2; from lone plain steps, it would find 1
+    assert 1.3 < auto.costs.verify[1] <= 2  # it learns slowly towards 2; from lone plain steps, it would find 1

@@ -14,7 +14,7 @@ import mtp
 from environment import BACKENDS
 from mtp.engine.generation import Generation
 from mtp.speculation.constraints import Constraints
-from mtp.speculation.paths import lineages
+from mtp_kernels.trees import lineages
 
 PROMPT = "Continue the story: It rained all week. It rained all night."
 
