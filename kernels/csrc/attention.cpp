@@ -78,6 +78,36 @@ void KvCache::gather(int64_t start, Path path) {
   }
 }
 
+void KvCache::lay_out(std::vector<Grid> grids, std::vector<int> axes) {
+  constexpr int64_t kFar = 1 << 24;
+  int64_t free = 0;
+  for (const Grid& grid : grids) {
+    require(std::min(grid.height, grid.width) >= 1 && std::max({grid.start, grid.height, grid.width}) <= kFar,
+            "a grid is empty or too large");
+    require(grid.start >= free, "grids must follow each other");
+    free = grid.end();
+  }
+  require(grids.empty() || axes.size() == layer_->frequencies.size(), "each rotated pair needs an axis");
+  for (const int axis : axes) require(axis >= 0 && axis < 3, "there are three axes");
+  grids_ = std::move(grids), axes_ = std::move(axes);
+}
+
+// A cosine and a sine for each rotated pair of the sequence's row at `position`.
+void KvCache::turn(int64_t position, float* turns) const {
+  int64_t time = position, further[3] = {};  // by axis
+  for (const Grid& grid : grids_) {
+    if (position >= grid.end()) {
+      time -= grid.height * grid.width - std::max(grid.height, grid.width);
+    } else if (const int64_t cell = position - grid.start; cell >= 0) {
+      time -= cell, further[1] = cell / grid.width, further[2] = cell % grid.width;
+    }
+  }
+  for (size_t j = 0; j < layer_->frequencies.size(); ++j) {
+    const float angle = float(grids_.empty() ? time : time + further[axes_[j]]) * layer_->frequencies[j];
+    turns[2 * j] = std::cos(angle), turns[2 * j + 1] = std::sin(angle);
+  }
+}
+
 std::vector<uintptr_t> KvCache::page_addresses() const {
   std::vector<uintptr_t> addresses;
   for (const auto& page : pages_) addresses.push_back(reinterpret_cast<uintptr_t>(page.get()));
@@ -171,10 +201,7 @@ void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, 
   engine.for_rows(rows, 2 * width, [&](int64_t row) {
     const int64_t slot = length_ + row, query = row - (rows - queries);
     float *vector = scratch + row * (size + 2 * pairs), *turns = vector + size;
-    for (size_t j = 0; j < pairs; ++j) {
-      const float angle = float(seen[row].position) * l.frequencies[j];
-      turns[2 * j] = std::cos(angle), turns[2 * j + 1] = std::sin(angle);
-    }
+    turn(seen[row].position, turns);
     for (int head = 0; head < l.kv_heads; ++head) {
       const size_t at = (row * l.kv_heads + head) * size;
       place(engine, l, l.key_norm, turns, k + at, vector);

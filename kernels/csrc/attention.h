@@ -20,6 +20,13 @@ struct Attention {
   int query_width() const { return heads * size * (gated ? 2 : 1); }
 };
 
+// An image's rows in a sequence; mtp_kernels/grids.py says where RoPE places them.
+struct Grid {
+  int64_t start, height, width;
+
+  int64_t end() const { return start + height * width; }
+};
+
 // One sequence's keys and values, in pages, so that growing copies nothing. A query attends to each
 // page separately and the parts are merged in order: its result depends on its position alone.
 // A copy of a cache shares its pages until either writes to one.
@@ -31,6 +38,8 @@ class KvCache {
   void truncate(int64_t length);
   // Moves a path through the rows from `start` on to their front.
   void gather(int64_t start, Path path);
+  // Says where the sequence's images are, those to come too, and which axis each rotated pair follows in them.
+  void lay_out(std::vector<Grid> grids, std::vector<int> axes);
   int64_t page_bytes() const { return layer_->kv_heads * kPage * (keys_.row_bytes() + values_.row_bytes()); }
   std::vector<uintptr_t> page_addresses() const;
 
@@ -50,6 +59,7 @@ class KvCache {
   uint8_t* address(int64_t position, int kv_head, bool values) const;
   Matrix floats(const Kernels& kernels, int64_t position, int count, int kv_head, bool values, float* tile) const;
   Matrix blocks(int64_t position, int count, int kv_head, bool values) const;
+  void turn(int64_t position, float* turns) const;
   void own_pages(int64_t begin, int64_t end);
   Sight* sights(Arena& arena, int rows, Parents parents) const;
   void score(const Kernels& kernels, const Scratch& scratch, const Queries& queries, int kv_head, int64_t slot,
@@ -62,6 +72,8 @@ class KvCache {
   KvFormat keys_, values_;
   int padded_, part_size_;  // a part is a page's mixed values, then its top score and its sum of weights
   int64_t length_ = 0;
+  std::vector<Grid> grids_;
+  std::vector<int> axes_;
   std::vector<std::shared_ptr<uint8_t[]>> pages_;  // each [kv heads, keys then values, kPage, row bytes]
 };
 

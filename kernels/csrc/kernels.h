@@ -102,6 +102,10 @@ struct Kernels {
   void (*narrow)(Encoding type, const float* x, void* out, int n);
   // out = x * gamma / sqrt(sum(x^2) * weight + eps); a null gamma is all ones.
   void (*normalize)(const float* x, const float* gamma, float weight, float eps, float* out, int n);
+  // out = (x - mean) * gamma / sqrt(variance + eps) + beta
+  void (*layer_norm)(const float* x, const float* gamma, const float* beta, float eps, float* out, int n);
+  void (*gelu)(const float* x, bool exact, float* out, int n);            // if not exact, its tanh form
+  void (*gelu_gate)(const float* gate, float* x, int n);                  // x *= gelu(gate), in its tanh form
   void (*silu_gate)(const float* gate, float* x, int n);                  // x *= silu(gate)
   void (*sigmoid_gate)(const float* gate, float* x, int n);               // x *= sigmoid(gate)
   void (*blend)(float keep, float* x, float add, const float* y, int n);  // x = keep * x + add * y

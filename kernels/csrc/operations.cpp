@@ -37,6 +37,31 @@ Activations rms_norm(Engine& engine, const Activations& x, std::span<const float
                 [&](int64_t at, float* out) { engine.rms_norm(x.data + at, gamma.data(), eps, out, int(x.columns)); });
 }
 
+Activations layer_norm(Engine& engine, const Activations& x, std::span<const float> gamma, std::span<const float> beta,
+                       float eps) {
+  require(gamma.size() == x.columns && beta.size() == x.columns, "a norm has the wrong length");
+  return by_row(engine, x, [&](int64_t at, float* out) {
+    engine.kernels.layer_norm(x.data + at, gamma.data(), beta.data(), eps, out, int(x.columns));
+    engine.round(out, x.columns);
+  });
+}
+
+Activations gelu(Engine& engine, const Activations& x, bool exact) {
+  return by_row(engine, x, [&](int64_t at, float* out) {
+    engine.kernels.gelu(x.data + at, exact, out, int(x.columns));
+    engine.round(out, x.columns);
+  });
+}
+
+Activations gelu_gate(Engine& engine, const Activations& gate, const Activations& x) {
+  gate.shaped(x.rows, x.columns);
+  return by_row(engine, x, [&](int64_t at, float* out) {
+    std::copy_n(x.data + at, x.columns, out);
+    engine.kernels.gelu_gate(gate.data + at, out, int(x.columns));
+    engine.round(out, x.columns);
+  });
+}
+
 std::vector<Activations> project(Engine& engine, const Activations& x, const std::vector<const Matrix*>& weights,
                                  bool round) {
   Input in = x.input();

@@ -51,6 +51,10 @@ namespace operations {
 Activations add(Engine& engine, const Activations& x, const Activations& y);  // y may be a single row
 Activations scale(Engine& engine, const Activations& x, float factor);
 Activations rms_norm(Engine& engine, const Activations& x, std::span<const float> gamma, float eps);
+Activations layer_norm(Engine& engine, const Activations& x, std::span<const float> gamma, std::span<const float> beta,
+                       float eps);
+Activations gelu(Engine& engine, const Activations& x, bool exact);
+Activations gelu_gate(Engine& engine, const Activations& gate, const Activations& x);
 std::vector<Activations> project(Engine& engine, const Activations& x, const std::vector<const Matrix*>& weights,
                                  bool round);
 Activations mlp(Engine& engine, const Activations& x, const Mlp& weights);

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from .grids import Grid
 from .kv_types import KvTypes
 from .sampler import DeviceSampler
 from .trees import Tree
@@ -146,6 +147,12 @@ class KvCache(LayerState, Protocol):
 
     def truncate(self, length: int) -> None: ...
 
+    def lay_out(self, grids: Sequence[Grid], axes: Sequence[int]) -> None:
+        """Says where the sequence's images are, those to come too, and which axis each rotated pair follows in them.
+
+        A row's rotation then follows from its index alone, so rollback has nothing to undo. Copies keep it.
+        """
+
     def gather(self, start: int, path: Sequence[int]) -> None:
         """Moves a path through the tree of rows from `start` on to their front, before `truncate`."""
 
@@ -282,6 +289,18 @@ class Ops(ABC):
         """x + delta, and its norm."""
         total = self.add(x, delta)
         return total, self.rms_norm(total, gamma, eps)
+
+    def layer_norm(self, x: Array, gamma: Handle, beta: Handle, eps: float) -> Array:
+        """Both weights are made by `gamma`."""
+        raise NotImplementedError
+
+    def gelu(self, x: Array, exact: bool = False) -> Array:
+        """GELU, in its tanh form unless `exact`."""
+        raise NotImplementedError
+
+    def gelu_gate(self, gate: Array, x: Array) -> Array:
+        """gelu(gate) * x, in the tanh form."""
+        raise NotImplementedError
 
     @abstractmethod
     def linear(self, x: Array, weight: Handle) -> Array: ...

@@ -89,6 +89,17 @@ Values attention(Engine& engine, std::string_view type, int size) {
   return out;
 }
 
+Values norm_and_gelus(Engine& engine) {
+  const int count = 101;
+  const Values x = noise(count, 3), gamma = noise(count, 2), beta = noise(count);
+  Values out = noise(4 * count);
+  engine.kernels.layer_norm(x.data(), gamma.data(), beta.data(), 1e-6f, out.data(), count);
+  engine.kernels.gelu(out.data(), false, &out[count], count);
+  engine.kernels.gelu(out.data(), true, &out[2 * count], count);
+  engine.kernels.gelu_gate(out.data(), &out[3 * count], count);
+  return out;
+}
+
 Values draws(Engine& engine) {
   const int count = 1001;
   Values out(2 * count);
@@ -137,6 +148,7 @@ int main() {
     }
     for (std::string_view packed : {"q8_0", "q4_0", "q4_0r", "turbo4", "turbo3"})
       check(packed, Encoding::F16, false, [&](Engine& e) { return attention(e, packed, 96); });
+    check("LayerNorm and GELU", Encoding::F32, false, norm_and_gelus);
     check("draws", Encoding::F32, false, draws);
     if (kernels->multiply_bf16 && !bf16_products_agree(*kernels)) {
       std::printf("%s fails its start-up check\n", kernels->name);

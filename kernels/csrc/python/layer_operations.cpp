@@ -101,6 +101,23 @@ void bind_stateless(nb::class_<Engine>& engine) {
                return Arrays{total, operations::rms_norm(e, total, {gamma.data(), gamma.size()}, eps)};
              });
            })
+      .def("layer_norm",
+           [](Engine& e, const X& x, const Row& gamma, const Row& beta, float eps) {
+             return apply(e, In{x}, {}, 1, [&e, gamma, beta, eps](const Arrays& in) {
+               return Arrays{
+                   operations::layer_norm(e, in[0], {gamma.data(), gamma.size()}, {beta.data(), beta.size()}, eps)};
+             })[0];
+           })
+      .def("gelu",
+           [](Engine& e, const X& x, bool exact) {
+             return apply(e, In{x}, {}, 1,
+                          [&e, exact](const Arrays& in) { return Arrays{operations::gelu(e, in[0], exact)}; })[0];
+           })
+      .def("gelu_gate",
+           [](Engine& e, const X& gate, const X& x) {
+             return apply(e, In{gate, x}, {}, 1,
+                          [&e](const Arrays& in) { return Arrays{operations::gelu_gate(e, in[0], in[1])}; })[0];
+           })
       .def("project",
            [](Engine& e, const X& x, const Stacks& weights, bool round) {
              std::vector<const Matrix*> matrices;

@@ -1,4 +1,5 @@
 // The Python module. Every size is checked here, or by the operation, before a kernel sees a pointer.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/shared_ptr.h>
 
@@ -162,6 +163,12 @@ void bind_layers(nb::module_& m) {
       .def_prop_ro("length", &KvCache::length)
       .def("gather", [](KvCache& self, int64_t start, const std::vector<int>& path) { self.gather(start, path); })
       .def("truncate", &KvCache::truncate)
+      .def("lay_out",
+           [](KvCache& self, const std::vector<std::array<int64_t, 3>>& given, std::vector<int> axes) {
+             std::vector<Grid> grids;
+             for (const auto& [start, height, width] : given) grids.push_back({start, height, width});
+             self.lay_out(std::move(grids), std::move(axes));
+           })
       .def("read", [](const KvCache& self, const Engine& engine) {
         const size_t heads = self.layer().kv_heads, length = self.length(), size = self.layer().size;
         std::pair out{make_array({heads, length, size}), make_array({heads, length, size})};

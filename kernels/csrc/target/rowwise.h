@@ -47,6 +47,46 @@ void normalize(const float* x, const float* gamma, float weight, float eps, floa
   }
 }
 
+void layer_norm(const float* x, const float* gamma, const float* beta, float eps, float* out, int n) {
+  Floats total{};
+  for (int i = 0; i < n; i += kLanes) total += widen_some(x + i, n - i);
+  const float mean = sum(total) / float(n);
+  for (int i = 0; i < n; i += kLanes) store_some(out + i, widen_some(x + i, n - i) - mean, n - i);
+  const float scale = 1 / __builtin_sqrtf(dot_floats(out, out, n) / float(n) + eps);
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats unit = widen_some(out + i, n - i) * scale;
+    store_some(out + i, fma(unit, widen_some(gamma + i, n - i), widen_some(beta + i, n - i)), n - i);
+  }
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u). Far below zero it gives zero, which keeps slow subnormals away.
+MTP_INLINE Floats tanh_gelu(Floats x) {
+  const Floats exponent = x * fma(x * x, splat(-0.0713548163f), splat(-1.59576912f));
+  return choose(exponent > 60.0f, Floats{}, x) / (1.0f + exponential(exponent));
+}
+
+// The normal distribution's tail is by Abramowitz and Stegun's 7.1.26, which is within 1e-7.
+MTP_INLINE Floats exact_gelu(Floats x) {
+  const Floats t = 1.0f / fma(larger(x, -x), splat(0.231641888f), splat(1.0f));
+  constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  Floats series = splat(1.061405429f);
+  unroll<4>([&](auto i) MTP_LAMBDA { series = fma(series, t, splat(kTerms[i.value])); });
+  const Floats tail = series * t * 0.5f * exponential(x * x * -0.5f);
+  return x * choose(x < 0.0f, tail, 1.0f - tail);
+}
+
+void gelu(const float* x, bool exact, float* out, int n) {
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats some = widen_some(x + i, n - i);
+    store_some(out + i, exact ? exact_gelu(some) : tanh_gelu(some), n - i);
+  }
+}
+
+void gelu_gate(const float* gate, float* x, int n) {
+  for (int i = 0; i < n; i += kLanes)
+    store_some(x + i, widen_some(x + i, n - i) * tanh_gelu(widen_some(gate + i, n - i)), n - i);
+}
+
 void silu_gate(const float* gate, float* x, int n) {
   for (int i = 0; i < n; i += kLanes)
     store_some(x + i, widen_some(x + i, n - i) * silu(widen_some(gate + i, n - i)), n - i);

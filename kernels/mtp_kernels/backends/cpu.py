@@ -166,6 +166,15 @@ class NativeOps(Ops):
         total, normed = self._engine.add_norm(x, delta, gamma, eps)
         return total, normed
 
+    def layer_norm(self, x: Array, gamma: Handle, beta: Handle, eps: float) -> Array:
+        return self._engine.layer_norm(x, gamma, beta, eps)
+
+    def gelu(self, x: Array, exact: bool = False) -> Array:
+        return self._engine.gelu(x, exact)
+
+    def gelu_gate(self, gate: Array, x: Array) -> Array:
+        return self._engine.gelu_gate(gate, x)
+
     def linear(self, x: Array, weight: Handle) -> Array:
         return self._engine.project(x, [weight], True)[0]
 

@@ -4,12 +4,14 @@ In float32 it is the reference for the other back ends. It is also `cpu`'s slow 
 extension could not be compiled; working by rows keeps that path batch-invariant too.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from ..grids import Grid, coordinates
 from ..kv_types import as_stored
 from ..ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mixture, Mlp, Moe, Ops
 from ..trees import Tree
@@ -20,6 +22,10 @@ _DECODED_BYTES = 2**30  # weights are kept decoded up to this total, and decoded
 
 def _sigmoid(x: Any) -> Any:
     return np.exp(-np.logaddexp(0, -x))
+
+
+def _tanh_gelu(x: Any) -> Any:
+    return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
 
 
 def _softmax(x: Any) -> Any:
@@ -54,6 +60,8 @@ class _KvCache:
     spec: AttentionSpec
     keys: list[Floats] = field(default_factory=list)
     values: list[Floats] = field(default_factory=list)
+    grids: Sequence[Grid] = ()
+    axes: Sequence[int] = (0,)
 
     @property
     def length(self) -> int:
@@ -66,8 +74,11 @@ class _KvCache:
     def truncate(self, length: int) -> None:
         del self.keys[length:], self.values[length:]
 
+    def lay_out(self, grids: Sequence[Grid], axes: Sequence[int]) -> None:
+        self.grids, self.axes = tuple(grids), tuple(axes) or (0,)
+
     def copy(self) -> "_KvCache":
-        return _KvCache(self.spec, list(self.keys), list(self.values))
+        return replace(self, keys=list(self.keys), values=list(self.values))
 
     def allocations(self) -> dict[int, int]:
         return {id(array): array.nbytes for array in self.keys + self.values}
@@ -115,6 +126,15 @@ class ReferenceOps(Ops):
 
     def rms_norm(self, x: Array, gamma: Handle, eps: float) -> Array:
         return self._round(_rms(x, eps) * gamma)
+
+    def layer_norm(self, x: Array, gamma: Handle, beta: Handle, eps: float) -> Array:
+        return self._round(_rms(x - x.mean(-1, keepdims=True), eps) * gamma + beta)
+
+    def gelu(self, x: Array, exact: bool = False) -> Array:
+        return self._round(x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2 if exact else _tanh_gelu(x))
+
+    def gelu_gate(self, gate: Array, x: Array) -> Array:
+        return self._round(_tanh_gelu(gate) * x)
 
     def logits(self, x: Array, weight: Handle) -> Array:
         panels = (weight[0][rows] for rows in weight[0].row_slices())
@@ -186,7 +206,7 @@ class ReferenceOps(Ops):
             state.history = [*(state.history if speculative else []), (memory, window[1:])]
         return self._round(outputs)
 
-    def _place(self, spec: AttentionSpec, heads: Floats, gamma: Floats | None, position: int) -> Floats:
+    def _place(self, spec: AttentionSpec, heads: Floats, gamma: Floats | None, position: Floats) -> Floats:
         heads = heads.copy() if gamma is None else self.rms_norm(heads, gamma, spec.eps)
         pair = np.arange(len(spec.frequencies))
         left, right = (2 * pair, 2 * pair + 1) if spec.interleaved else (pair, pair + len(pair))
@@ -197,8 +217,9 @@ class ReferenceOps(Ops):
     def attention(self, cache: Any, *, q: Array | None, k: Array, v: Array, tree: Tree | None = None) -> Array:
         spec: AttentionSpec = cache.spec
         key_type, value_type = spec.stored or (self.dtype, self.dtype)
-        positions, seen = spec.sight(cache.length + len(k), len(k), tree)
-        for key, value, position in zip(k, v, positions.tolist(), strict=True):
+        indices, seen = spec.sight(cache.length + len(k), len(k), tree)
+        positions = coordinates(indices, cache.grids)[:, cache.axes].astype(np.float32)
+        for key, value, position in zip(k, v, positions, strict=True):
             placed = self._place(spec, key.reshape(-1, spec.size), spec.key_norm, position)
             cache.keys.append(as_stored(placed, key_type))
             cache.values.append(as_stored(value.reshape(-1, spec.size), value_type))
@@ -207,7 +228,7 @@ class ReferenceOps(Ops):
         keys, values = self.read_state(cache)
         outputs = []
         for at, row in enumerate(q.reshape(len(q), spec.heads, -1), len(k) - len(q)):
-            query = self._place(spec, row[:, : spec.size], spec.query_norm, int(positions[at]))
+            query = self._place(spec, row[:, : spec.size], spec.query_norm, positions[at])
             query[:, : 2 * len(spec.frequencies)] *= spec.rotated_gain
             scores = query.reshape(spec.kv_heads, -1, spec.size) @ keys.compress(seen[at], 1).mT * spec.score_scale
             mixed = (_softmax(scores) @ values.compress(seen[at], 1)).reshape(spec.heads, -1)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.models.gated_delta import gated_delta_update
 
+from ...grids import Grid, coordinates
 from ...ops import Array, AttentionSpec, GatedDeltaSpec
 from ...trees import Tree
 from ...weights import Floats, round_to
@@ -31,6 +33,23 @@ def rms_norm(x: Array, gamma: Array, eps: float) -> Array:
 def silu_gate(gate: Array, x: Array) -> Array:
     wide = gate.astype(mx.float32)
     return (wide * mx.sigmoid(wide) * x).astype(gate.dtype)
+
+
+@partial(mx.compile, shapeless=True)
+def tanh_gelu(x: Array) -> Array:
+    wide = x.astype(mx.float32)
+    return (0.5 * wide * (1 + mx.tanh(0.7978845608 * (wide + 0.044715 * wide * wide * wide)))).astype(x.dtype)
+
+
+@partial(mx.compile, shapeless=True)
+def exact_gelu(x: Array) -> Array:
+    wide = x.astype(mx.float32)
+    return (0.5 * wide * (1 + mx.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
+@partial(mx.compile, shapeless=True)
+def gelu_gate(gate: Array, x: Array) -> Array:
+    return (tanh_gelu(gate.astype(mx.float32)) * x).astype(gate.dtype)
 
 
 @partial(mx.compile, shapeless=True)
@@ -137,8 +156,13 @@ class AttentionLayer:
         self.codecs = [codec(name, spec.size) for name in spec.stored or (dtype, dtype)]
 
     def place(self, heads: Array, gamma: Array | None, position: int | Array) -> Array:
-        """[rows, heads, size] to [1, heads, rows, size], normed and rotated. It takes the first position, or each."""
+        """[rows, heads, size] to [1, heads, rows, size], normed and rotated.
+
+        It takes the first row's position, or each row's, or each row's for each pair.
+        """
         heads = heads if gamma is None else rms_norm(heads, gamma, self.spec.eps)
+        if not isinstance(position, int) and position.ndim == 2:
+            return self._turn_each_pair(heads, position).swapaxes(0, 1)[None]
         consecutive = isinstance(position, int)
         turned = mx.fast.rope(
             heads.swapaxes(0, 1)[None] if consecutive else heads[:, :, None],
@@ -151,12 +175,35 @@ class AttentionLayer:
         )
         return turned if consecutive else turned.swapaxes(0, 2)
 
+    def _turn_each_pair(self, heads: Array, positions: Array) -> Array:
+        pairs, interleaved = self.periods.size, self.spec.interleaved
+        angles = positions[:, None] * mx.array(self.spec.frequencies)
+        cos, sin, turning = mx.cos(angles), mx.sin(angles), heads[..., : 2 * pairs]
+        left, right = (turning[..., ::2], turning[..., 1::2]) if interleaved else mx.split(turning, 2, axis=-1)
+        turned = mx.stack([left * cos - right * sin, right * cos + left * sin], axis=-1 if interleaved else -2)
+        return mx.concatenate([turned.flatten(-2).astype(heads.dtype), heads[..., 2 * pairs :]], axis=-1)
+
 
 class KvCache:
     def __init__(self, layer: AttentionLayer) -> None:
         self.layer = layer
         self.length = 0
         self.keys, self.values = map(Store, layer.codecs)
+        self._grids: Sequence[Grid] = ()
+        self._axes: Sequence[int] = ()
+
+    def lay_out(self, grids: Sequence[Grid], axes: Sequence[int]) -> None:
+        self._grids, self._axes = tuple(grids), list(axes)
+
+    def _positions(self, end: int, rows: int, tree: Tree | None) -> int | Array:
+        """Those of the last `rows` of `end` rows, in the simplest of the forms that `place` takes."""
+        if not self._grids and not tree:
+            return end - rows
+        indices = end - len(tree) + tree.depths[-rows:] if tree else np.arange(end - rows, end, dtype=np.int32)
+        found = coordinates(indices, self._grids)
+        if (found != found[:, :1]).any():
+            return mx.array(found[:, self._axes])
+        return int(found[0, 0]) if not tree and (np.diff(found[:, 0]) == 1).all() else mx.array(found[:, 0])
 
     def arrays(self) -> list[Array]:
         return self.keys.arrays + self.values.arrays
@@ -179,10 +226,7 @@ class KvCache:
     def forward(self, q: Array | None, k: Array, v: Array, tree: Tree | None) -> Array:
         layer, spec = self.layer, self.layer.spec
         start, end = self.length, self.length + k.shape[0]
-
-        def position(rows: int) -> int | Array:
-            return mx.array(end - len(tree) + tree.depths[-rows:]) if tree else end - rows
-
+        position = partial(self._positions, end, tree=tree)
         keys = layer.place(k.reshape(-1, spec.kv_heads, spec.size), layer.key_norm, position(k.shape[0]))
         self.keys.write(start, keys)
         self.values.write(start, v.reshape(-1, spec.kv_heads, spec.size).swapaxes(0, 1)[None])

@@ -145,6 +145,15 @@ class MlxOps(Ops):
         total = x + delta
         return total, mixers.rms_norm(total, gamma, eps)
 
+    def layer_norm(self, x: Array, gamma: Handle, beta: Handle, eps: float) -> Array:
+        return mx.fast.layer_norm(x, gamma, beta, eps).astype(x.dtype)
+
+    def gelu(self, x: Array, exact: bool = False) -> Array:
+        return mixers.exact_gelu(x) if exact else mixers.tanh_gelu(x)
+
+    def gelu_gate(self, gate: Array, x: Array) -> Array:
+        return mixers.gelu_gate(gate, x)
+
     def linear(self, x: Array, weight: Handle) -> Array:
         return weight.times(x)
 
