@@ -32,14 +32,17 @@ def own_text_figures(own: dict[str, NDArray[Any]]) -> dict[str, Any]:
     """Nothing, unless some of an arm's trials have the notes of the token pass.
 
     A greedy choice is certain, so its KL from the model's distribution is its surprisal. The figure is what that has
-    beyond plain decoding's.
+    beyond plain decoding's. What an expert budget does to the distribution itself is added to that.
     """
     if not (noted := listed(own["token_regret"])).any():
         return {}
     regret = flat(own["token_regret"][noted], float)
     target, drafter = (flat(own[f"token_{name}probability"][noted], float) for name in ("", "draft_"))
     prompts = np.repeat(own["prompt_index"][noted], list(map(len, own["token_regret"][noted])))
-    totals, counts = by_prompt(prompts, _leaning(target, drafter) if len(target) else regret, np.ones(len(regret)))
-    kl, interval = pooled(totals, counts, 0)
-    agreement = None if len(target) else float(np.mean(regret == 0))
+    losses, agrees = _leaning(target, drafter) if len(target) else regret, regret == 0
+    if listed(own["token_budget_kl"]).any():
+        losses = losses + flat(own["token_budget_kl"][noted], float)
+        agrees &= flat(own["token_budget_same"][noted], bool)
+    kl, interval = pooled(*by_prompt(prompts, losses, np.ones(len(regret))), 0)
+    agreement = None if len(target) else float(np.mean(agrees))
     return {"quality_tokens": len(regret), "kl": kl, "kl_ci": interval, "top1_agreement": agreement}

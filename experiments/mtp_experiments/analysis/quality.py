@@ -8,30 +8,44 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import log_softmax
 
 from mtp import Model
 from mtp.model import non_finite_error
 from mtp.settings import PREFILL_CHUNK
 from mtp_kernels.weights import Floats
+from mtp_runtime.state import State
 
 MOST_TOKENS = 256
 _ROWS = 16  # of logits at once
 
 
+def logits_after(model: Model, state: State, fed: Sequence[int]) -> Iterator[Floats]:
+    """A row for each of the tokens that it feeds to the state, some at a time."""
+    target = model.target
+    for at in range(0, len(fed), _ROWS):
+        logits = target.logits(target.forward(target.ops.tokens(fed[at : at + _ROWS]), state))
+        if not np.isfinite(logits).all():
+            raise non_finite_error(model, "model")
+        yield logits
+
+
 def _logits(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> Iterator[Floats]:
     """A row for each token of the answer, some at a time."""
-    target, context, fed = model.target, prompt[:-1], [prompt[-1], *answer[:-1]]
+    target, context = model.target, prompt[:-1]
     ops, state = target.ops, target.new_state()
     with ops.running():
         for at in range(0, len(context), PREFILL_CHUNK):
             target.forward(ops.tokens(context[at : at + PREFILL_CHUNK]), state)
             ops.settle(state.layers)
-        for at in range(0, len(fed), _ROWS):
-            logits = target.logits(target.forward(ops.tokens(fed[at : at + _ROWS]), state))
-            if not np.isfinite(logits).all():
-                raise non_finite_error(model, "model")
-            yield logits
+        yield from logits_after(model, state, [prompt[-1], *answer[:-1]])
+
+
+def distances(wanted: Floats, ours: Floats) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """For each row of logits, KL(wanted, ours) in nats, and whether both have the same best token."""
+    p, q = (log_softmax(rows.astype(np.float64), -1) for rows in (wanted, ours))
+    return (np.exp(p) * (p - q)).sum(-1), p.argmax(-1) == q.argmax(-1)
 
 
 def write_reference(model: Model, prompt: Sequence[int], answer: Sequence[int], path: Path) -> None:
@@ -48,7 +62,6 @@ def against_reference(model: Model, path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         prompt, answer = np.load(file).tolist(), np.load(file).tolist()
         for logits in _logits(model, prompt, answer):
-            wanted, ours = (log_softmax(rows.astype(np.float64), -1) for rows in (np.load(file), logits))
-            divergence += float((np.exp(wanted) * (wanted - ours)).sum())
-            agreed += int((wanted.argmax(-1) == ours.argmax(-1)).sum())
+            kl, same = distances(np.load(file), logits)
+            divergence, agreed = divergence + float(kl.sum()), agreed + int(same.sum())
     return {"quality_tokens": len(answer), "kl": divergence / len(answer), "top1_agreement": agreed / len(answer)}

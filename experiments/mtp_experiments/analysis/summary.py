@@ -34,6 +34,7 @@ _USED = (
     *("decode_s", "decode_tok_s", "prefill_s", "repeated_4grams", "all_4grams", "peak_rss_mb", "peak_mlx_mb"),
     *("companion_tokens", "expert_hits", "expert_misses", "expert_bytes", "expert_wait_s"),
     *("quality_tokens", "kl", "top1_agreement", "token_regret", "token_probability", "token_draft_probability"),
+    *("token_budget_kl", "token_budget_same"),
     *("baseline_tok_s", "same_as_baseline", "apart_from_baseline", "score", "baseline_score", "memory_lost"),
     *("rounds", "drafted", "accepted", "round_judged", "drafting_rounds", "accepted_at", "completion_tokens"),
     *("progress_tokens", "progress_s", "progress_rounds", "cached_tokens", "server_tok_s", "remarks"),

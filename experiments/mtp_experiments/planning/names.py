@@ -33,8 +33,11 @@ class _Differences:
             short = {value: PurePath(value).name if key in _PATHS and value else value for value in values}
             is_notable = (
                 (key == "drafter" and not values <= {"head", SERVERS_DRAFTER})
-                or (key == "verifier" and any(is_lossy(arm) or ":" in arm.verifier for arm in drafting))
-                or key == "tree_nodes"
+                or (
+                    key == "verifier"
+                    and any(is_lossy(arm.changed(expert_budget=None)) or ":" in arm.verifier for arm in drafting)
+                )
+                or key in ("tree_nodes", "expert_budget")
             )
             if len(values) > 1 or (is_notable and not title):
                 distinct = len(set(short.values())) == len(values)

@@ -1,7 +1,9 @@
 """Plays a trial's rounds again, untimed, to note what the drafter and the target made of each token."""
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,9 @@ from mtp.speculation.paths import chain
 from mtp.speculation.sampling import Sampler, Stream
 from mtp_kernels.ops import Array
 from mtp_kernels.trees import lineages
+from mtp_kernels.weights import Floats
 
+from ..analysis.quality import distances, logits_after
 from .untimed_passes import ReadingConfidence, Start
 
 _OF_DRAFTS = ("draft_confidence", "draft_probability", "draft_entropy")
@@ -35,7 +39,7 @@ class Script:
         self.least_extended = [0.0, *least_extended]  # by round; it shapes a tree
         self.rounds, self.at = [Round((), (first,)), *rounds], 0  # the prefill gives a token as a round does
         self.is_faithful = True  # the drafter has just proposed what it did then
-        self.notes: dict[str, list[float | None]] = {name: [] for name in (*_OF_DRAFTS, *_OF_TOKENS)}
+        self.notes: dict[str, list[Any]] = {name: [] for name in (*_OF_DRAFTS, *_OF_TOKENS)}
 
 
 class _Drafting(Drafter):
@@ -73,6 +77,7 @@ class _Accepting:
     def __init__(self, acceptor: Acceptor, script: Script, sampler: Sampler) -> None:
         self._acceptor, self._script, self._sampler = acceptor, script, sampler
         self.reads_choices, self.reads_on_device = acceptor.reads_choices, getattr(acceptor, "reads_on_device", False)
+        self.unbudgeted: Iterator[Floats] | None = None  # the model's own logits, for each coming token
 
     def _note_drafts(self, played: Round, logits: Any) -> None:
         parents = played.parents or chain(len(played.drafts))
@@ -95,6 +100,13 @@ class _Accepting:
                 offered = draft and (draft.distribution.probability(token) if draft.distribution else draft[0] == token)
                 notes["token_draft_probability"].append(None if offered is None else float(offered))
 
+    def _note_budget(self, played: Round, logits: Any) -> None:
+        if self.unbudgeted:
+            own = np.array(list(itertools.islice(self.unbudgeted, len(played.tokens))))
+            kl, same = distances(own, logits[[node + 1 for node in (-1, *played.path)]])
+            self._script.notes["token_budget_kl"] += kl.tolist()
+            self._script.notes["token_budget_same"] += same.tolist()
+
     def __call__(self, scores: Scores, block: Array, drafts: Sequence[Draft]) -> Verdict:
         verdict, script = self._acceptor(scores, block, drafts), self._script
 
@@ -103,6 +115,7 @@ class _Accepting:
             played, script.at = script.rounds[script.at], script.at + 1
             self._note_drafts(played, scores.logits)
             self._note_tokens(played, scores.logits, drafts)
+            self._note_budget(played, scores.logits)
             self._sampler.advance(played.tokens)
             return list(played.drafts), list(played.tokens)
 
@@ -117,6 +130,13 @@ def token_notes(start: Start, script: Script) -> dict[str, Any]:
     sampler.advance(request.prompt_ids, answer=False)
     assert generation.drafter
     generation.drafter = _Drafting(generation.drafter, script)
-    generation.acceptor = _Accepting(generation.acceptor, script, sampler)
+    generation.acceptor = accepting = _Accepting(generation.acceptor, script, sampler)
+    if request.expert_budget:
+        with generation.model.ops.running():
+            deque(generation.prefill(), 0)  # which no budget binds
+        script.notes |= {"token_budget_kl": [0.0], "token_budget_same": [True]}
+        fed = [token for played in script.rounds for token in played.tokens][:-1]
+        rows = logits_after(generation.model, generation.prepare().state.copy(), fed)
+        accepting.unbudgeted = itertools.chain.from_iterable(rows)
     generation.run()
     return script.notes

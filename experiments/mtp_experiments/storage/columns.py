@@ -35,8 +35,8 @@ _TYPES = {
     pa.list_(pa.float64()): """round_s cost_s cost_draft_s cost_verify_s cost_rollback_s cost_experts cost_wait_s
         progress_s load_ttft_s load_tpot_s""",
     pa.list_(pa.float32()): """draft_confidence draft_probability draft_entropy token_regret token_probability
-        token_draft_probability""",
-    pa.list_(pa.bool_()): "draft_accepted",
+        token_draft_probability token_budget_kl""",
+    pa.list_(pa.bool_()): "draft_accepted token_budget_same",
     pa.list_(pa.string()): "pieces round_rejected draft_texts remarks",
     pa.list_(pa.list_(pa.int64())): "round_drafts round_parents trace_drafts trace_parents",
     pa.list_(pa.list_(pa.float64())): "trace_confidences",

@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.special import log_softmax
 from transformers import AutoModelForCausalLM
 
 import mtp
 from environment import first_only, needs_mlx
+from mtp.engine.generation import Generation
 from mtp.model import DEMO
 from mtp_experiments import cost_model, read_tokens, replay, run_sweep, summarize
 from mtp_experiments.analysis.own_text import own_text_figures
@@ -105,6 +107,23 @@ def test_accepting_everything_loses_in_kl_and_score_and_rejection_does_not(quick
         assert (lossless["score"], lossless["score_change_ci"]) == (1, [0, 0]) and lossy["score_change"] <= -0.5
 
 
+def test_an_expert_budget_is_marked_and_its_kl_is_from_the_unbudgeted_model(quick):
+    model = mtp.load(backend="cpu", dtype=quick["dtype"], threads=1)
+    least, every = model.shape.experts_per_token, model.shape.experts
+    trials = run_sweep(**quick | {"sample": 1, "block_size": 4}, expert_budget=[None, least, every])
+    _, free, tight, loose = summarize(trials).to_dict("records")
+    assert tight["arm"].endswith(f"expert budget {least}, lossy, block 4") and not free["lossy"]
+    assert (loose["kl"], loose["top1_agreement"], loose["identical"]) == (0, 1, 1)
+    trial = trials[trials.expert_budget == least].iloc[0]
+    generation = Generation(model, trial.prompt_ids, block_size=4, expert_budget=least, max_tokens=len(trial.token_ids))
+    generation.record_logprobs(model.shape.vocabulary)
+    answer = generation.run().token_ids
+    ours = np.array([[logprob for _, logprob in sorted(each.top)] for each in generation.logprobs])
+    own = log_softmax(model.logits([*trial.prompt_ids, *answer[:-1]])[-len(answer) :].astype(float), 1)
+    assert 0 < tight["kl"] == pytest.approx((np.exp(own) * (own - ours)).sum(1).mean(), rel=1e-3)
+    assert tight["top1_agreement"] == np.mean(own.argmax(1) == answer)
+
+
 @pytest.mark.parametrize("share", [0, 0.4, 1])
 def test_the_sampled_estimate_finds_a_planted_kl(share):
     rng = np.random.default_rng(0)
@@ -114,7 +133,9 @@ def test_the_sampled_estimate_finds_a_planted_kl(share):
     notes = {"token_regret": 0 * target, "token_probability": target, "token_draft_probability": drafter}
     own = {name: pd.Series(np.split(values[drawn], 20)).to_numpy() for name, values in notes.items()}
     wanted = (arm * np.log(arm / target)).sum(1).mean()
-    assert own_text_figures(own | {"prompt_index": np.arange(20)})["kl"] == pytest.approx(wanted, rel=0.08)
+    assert own_text_figures(own | {"prompt_index": np.arange(20), "token_budget_kl": np.full(20, None)})[
+        "kl"
+    ] == pytest.approx(wanted, rel=0.08)
 
 
 def test_a_batched_arm_has_a_cost_model_whose_parts_add_up(quick):
