@@ -91,6 +91,19 @@ MTP_INLINE Bytes twice_each(Bytes a, Bytes b) {
   return (Bytes)_mm256_shuffle_ps((__m256)a, (__m256)b, K * 0x55);
 }
 
+template <int K>
+MTP_INLINE Bytes alternate_words(Bytes a, Bytes b) {
+  return (Bytes)_mm256_shuffle_ps((__m256)a, (__m256)b, 0x88 + K * 0x55);
+}
+
+MTP_INLINE Bytes blended(Bytes mask, Bytes a, Bytes b) {
+  return (Bytes)_mm256_blendv_epi8((__m256i)b, (__m256i)a, (__m256i)mask);
+}
+
+MTP_INLINE Bytes with_sixteen(Bytes codes, Bytes flags, Bytes bit) {
+  return codes | ((Bytes)((flags & bit) == bit) & 16);
+}
+
 MTP_INLINE Floats look_up(const float* p, Ints index) {
   return _mm256_permutevar8x32_ps(load<Floats>(p), (__m256i)index);
 }

@@ -6,7 +6,7 @@ constexpr int kBytes = 64;
 constexpr int kFloatTileInputs = 6;
 constexpr int kPackedTileInputs = 3;
 #ifdef __AVX512VNNI__
-constexpr int kDirectInputs = 8, kDirectRows = 2;
+constexpr int kDirectInputs = 8, kDirectRows = 4;
 #else
 constexpr int kDirectInputs = 4, kDirectRows = 1;
 #endif
@@ -74,6 +74,14 @@ MTP_INLINE Bytes load_pieces(const uint8_t* p) {
     });
     return (Bytes)_mm512_permutex2var_epi32(load<__m512i>(p), (__m512i)index, load<__m512i>(p + kSecond));
   }
+  if constexpr (Stride % 2 == 0 && Stride > 16 && Stride < 32) {  // likewise, in 16-bit words
+    constexpr int kSecond = 3 * Stride + 16 - kBytes;
+    const Shorts index = constant<Shorts, uint16_t>([](int i) {
+      const int at = i / 8 * Stride / 2 + i % 8;
+      return at < 32 ? at : 32 + at - kSecond / 2;
+    });
+    return (Bytes)_mm512_permutex2var_epi16(load<__m512i>(p), (__m512i)index, load<__m512i>(p + kSecond));
+  }
   __m512i out = _mm512_castsi128_si512(load<__m128i>(p));
   out = _mm512_inserti32x4(out, load<__m128i>(p + Stride), 1);
   out = _mm512_inserti32x4(out, load<__m128i>(p + 2 * Stride), 2);
@@ -111,6 +119,20 @@ MTP_INLINE void look_up_shorts(const uint8_t* table, Shorts (&x)[Count]) {
 template <int K>
 MTP_INLINE Bytes twice_each(Bytes a, Bytes b) {
   return (Bytes)_mm512_shuffle_ps((__m512)a, (__m512)b, K * 0x55);
+}
+
+template <int K>
+MTP_INLINE Bytes alternate_words(Bytes a, Bytes b) {
+  return (Bytes)_mm512_shuffle_ps((__m512)a, (__m512)b, 0x88 + K * 0x55);
+}
+
+MTP_INLINE Bytes blended(Bytes mask, Bytes a, Bytes b) {
+  return (Bytes)_mm512_mask_blend_epi8(_mm512_movepi8_mask((__m512i)mask), (__m512i)b, (__m512i)a);
+}
+
+MTP_INLINE Bytes with_sixteen(Bytes codes, Bytes flags, Bytes bit) {
+  const __mmask64 is_set = _mm512_test_epi8_mask((__m512i)flags, (__m512i)bit);
+  return (Bytes)_mm512_mask_add_epi8((__m512i)codes, is_set, (__m512i)codes, _mm512_set1_epi8(16));
 }
 
 MTP_INLINE Floats look_up(const float* p, Ints index) { return _mm512_permutexvar_ps((__m512i)index, load<Floats>(p)); }

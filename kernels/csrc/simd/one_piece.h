@@ -59,6 +59,20 @@ MTP_INLINE Bytes twice_each(Bytes a, Bytes b) {
   return (Bytes)Words{((Words)a)[K], ((Words)a)[K], ((Words)b)[K], ((Words)b)[K]};
 }
 
+// Per piece: words K and K + 2 of a, then those of b.
+template <int K>
+MTP_INLINE Bytes alternate_words(Bytes a, Bytes b) {
+  return (Bytes)Words{((Words)a)[K], ((Words)a)[K + 2], ((Words)b)[K], ((Words)b)[K + 2]};
+}
+
+// The bytes of a where `mask` is 255, and those of b where it is 0.
+MTP_INLINE Bytes blended(Bytes mask, Bytes a, Bytes b) { return ((a ^ b) & mask) ^ b; }
+
+// Adds 16 to each code, which is below that, whose byte of `flags` has its `bit`.
+MTP_INLINE Bytes with_sixteen(Bytes codes, Bytes flags, Bytes bit) {
+  return codes | ((Bytes)((flags & bit) == bit) & 16);
+}
+
 // The first piece becomes the sum of all pieces.
 MTP_INLINE Floats add_pieces(Floats x) { return x; }
 

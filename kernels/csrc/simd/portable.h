@@ -5,7 +5,7 @@ constexpr int kBytes = 16;
 constexpr int kFloatTileInputs = 2;   // activation rows to a tile of float products
 constexpr int kPackedTileInputs = 1;  // and of packed ones, whose tiles have four weight rows
 constexpr int kDirectInputs = 1;      // that meet packed weights while those are in registers
-constexpr int kDirectRows = 1;        // of weights that are in registers together, and share the loads of inputs
+constexpr int kDirectRows = 1;  // of weights, at most, that are in registers together and share the loads of inputs
 #include "vectors.h"
 
 MTP_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }

@@ -49,6 +49,13 @@ MTP_INLINE void hold_nibbles(Bytes* held, Read read) {
   transpose(packed, held);
 }
 
+// In each lane, out[w] is word w of the 16 bytes at that lane's parcel. Parcels are Stride bytes apart.
+template <int Stride>
+MTP_INLINE void four_words(const uint8_t* p, Bytes* out) {
+  auto read = [&](int s) MTP_LAMBDA { return load_pieces<Stride>(p + s * kPieces * Stride); };
+  transpose({read(0), read(1), read(2), read(3)}, out);
+}
+
 MTP_INLINE Bytes held_nibbles(const Bytes* held, int v) { return shift_right(held[v % 4], v / 4 * 4) & 15; }
 
 struct FormatDefaults {
@@ -61,31 +68,70 @@ struct FormatDefaults {
   static constexpr int kOffsetsInGroup = 1;
   static constexpr bool kGrid = false;          // `unpack` takes the matrix's codebook
   static constexpr int kMostDirect = 1;         // input counts with a kernel of their own; each costs time to compile
-  static constexpr bool kSharesInputs = false;  // two rows fit the registers, where there are kDirectRows
+  static constexpr bool kSharesInputs = false;  // two rows fit the registers beside a few inputs
+  static constexpr int kRowsForOne = 2;         // that meet a lone input together; kDirectRows bounds both
   static constexpr int kOverread = 0;           // bytes read past the end of a unit
   static constexpr int parcel(int lane) { return lane % 4 * kPieces + lane / 4; }
   static constexpr int weight(int parcel, int slot) { return 32 * parcel + slot; }  // within the unit
-  static constexpr int offset_place(int group) { return group; }                    // among a row's offsets
+  static constexpr int offset_place(int offset) { return offset; }                  // among a row's offsets
   static int group(const Matrix&) { return 32; }
   static void read_scales(const Matrix&, int64_t, int, RowScales) {}
   // Vector v of the codes, from what `unpack` made. Leaving the last step until here saves registers.
   static MTP_INLINE Bytes codes(const Bytes* held, int v) { return held[v]; }
 };
 
+// The lane that has a parcel, by default.
+constexpr int usual_lane(int parcel) { return parcel % kPieces * 4 + parcel / kPieces; }
+
 // The lanes' parcels where a piece holds two, or where it loads every other one.
 constexpr int paired_parcel(int lane) { return lane % 4 / 2 * 2 * kPieces + lane % 2 + lane / 4 * 2; }
 constexpr int paired_lane(int parcel) { return parcel / 2 % kPieces * 4 + parcel / (2 * kPieces) * 2 + parcel % 2; }
+
+// Codes of 3, 5 or 6 bits in a stream, which returns to a byte's edge after kPeriod bytes. Four periods fill whole
+// words. As kPeriod is odd, the four bytes at one place in their periods are at different places in their words, so
+// merging those words lines up four codes.
+template <int Bits>
+struct Straddling {
+  static constexpr int kPeriod = Bits == 5 ? 5 : 3, kCodes = 8 * kPeriod / Bits;
+
+  // Of the four periods, the one whose byte `place` is byte c of a word.
+  static constexpr int period(int place, int c) { return (c + 4 * kPeriod - place) * kPeriod % 4; }
+
+  static constexpr int weight(int slot) {
+    const int v = slot / 4, code = v % kCodes;
+    return (v / kCodes * 4 + period(code * Bits / 8, slot % 4)) * kCodes + code;
+  }
+
+  // Byte `place` of each of the four periods.
+  static MTP_INLINE Words bytes_at(const Bytes* words, int place) {
+    auto source = [&](int c) MTP_LAMBDA { return words[(place + kPeriod * period(place, c)) / 4]; };
+    const Bytes even = (Bytes)(Words{} + 0x00ff00ff), front = (Bytes)(Words{} + 0xffff);
+    return (Words)blended(front, blended(even, source(0), source(1)), blended(even, source(2), source(3)));
+  }
+
+  // Vector v of the codes, from each lane's Bits words.
+  static MTP_INLINE Bytes codes(const Bytes* words, int v) {
+    const int place = v % kCodes * Bits / 8, shift = v % kCodes * Bits % 8;
+    words += v / kCodes * kPeriod;
+    Words x = bytes_at(words, place);
+    if (shift + Bits <= 8) return (Bytes)(x >> shift) & uint8_t((1 << Bits) - 1);
+    x = merged(Words{} + ((1 << shift) - 1) * 0x01010101, bytes_at(words, place + 1), x);
+    return (Bytes)(x >> shift | x << (32 - shift)) & uint8_t((1 << Bits) - 1);
+  }
+};
 
 // MLX affine: a row is one little-endian bit stream; scales and biases are separate arrays.
 template <int Bits>
 struct Affine : FormatDefaults {
   static constexpr int kBits = Bits;  // of a code; 8 means that it is signed
   static constexpr int kParcelBytes = 4 * Bits, kUnitBytes = kParcels * kParcelBytes;
-  static constexpr bool kOffsets = true, kSharesInputs = Bits == 4;
+  static constexpr bool kOffsets = true, kSharesInputs = Bits == 4, kStraddles = 8 % Bits != 0;
   static constexpr int kOverread = Bits == 3 ? 4 : 0, kMostDirect = Bits == 4 ? 8 : Bits == 3 ? 1 : 3;
+  static constexpr int kRowsForOne = Bits == 2 ? 4 : Bits == 8 ? 1 : 2;
 
   static constexpr int parcel(int lane) { return Bits == 2 ? paired_parcel(lane) : FormatDefaults::parcel(lane); }
   static constexpr int weight(int parcel, int slot) {
+    if constexpr (kStraddles) return 32 * parcel + Straddling<Bits>::weight(slot);
     if (Bits == 2) return 32 * parcel + slot / 16 * 16 + slot % 4 * 4 + slot / 4 % 4;
     return 32 * parcel + (Bits == 4 ? slot % 16 * 2 + slot / 16 : slot);
   }
@@ -107,42 +153,26 @@ struct Affine : FormatDefaults {
     });
   }
 
-  // 16 codes that start at byte Start of each piece. Any two neighbours lie within two bytes:
-  // gather those, multiply the pair to the top of its 16 bits, then move each to its own byte.
-  template <int Start>
-  static MTP_INLINE Bytes straddling(Bytes x) {
-    const Bytes sources = constant<Bytes, uint8_t>([](int i) { return Start + i % 16 / 2 * 2 * Bits / 8 + i % 2; });
-    const Shorts lift = constant<Shorts, uint16_t>([](int i) { return 1 << (16 - 2 * Bits - i % 8 * 2 * Bits % 8); });
-    const Shorts pairs = (Shorts)shuffle(x, sources) * lift;
-    constexpr uint16_t kLow = (1 << Bits) - 1, kHigh = kLow << 8;
-    return (Bytes)((pairs >> (16 - 2 * Bits) & kLow) | (pairs >> (8 - Bits) & kHigh));
-  }
-
   template <int First>
   static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out) {
     const uint8_t* part = unit + First * kParcelBytes;
     if constexpr (Bits == 2) {
-      const Bytes a = load<Bytes>(part), b = load<Bytes>(part + kBytes), c = low_words(a, b), d = high_words(a, b);
-      const Bytes words[2] = {low_words(c, d), high_words(c, d)};
-      unroll<8>([&](auto v) MTP_LAMBDA { out[v.value] = shift_right(words[v.value / 4], v.value % 4 * 2) & 3; });
-    } else if constexpr (Bits == 4) {
-      hold_nibbles(out, [&](int s) MTP_LAMBDA { return load<Bytes>(part + s * kBytes); });
+      const Bytes a = load<Bytes>(part), b = load<Bytes>(part + kBytes);
+      out[0] = alternate_words<0>(a, b), out[1] = alternate_words<1>(a, b);
+    } else if constexpr (Bits == 8) {
+      four_words<32>(part, out);
+      four_words<32>(part + 16, out + 4);
     } else {
-      from_pieces<First>(out, [&](auto first) MTP_LAMBDA -> Codes {
-        const uint8_t* p = unit + first.value * kParcelBytes;
-        const Bytes start = load_pieces<kParcelBytes>(p);
-        if constexpr (Bits == 3) {
-          return {straddling<0>(start), straddling<6>(start)};
-        } else if constexpr (Bits == 8) {
-          return {start ^ 0x80, load_pieces<32>(p + 16) ^ 0x80};
-        } else {
-          return {straddling<0>(start), straddling<16 - 2 * Bits>(load_pieces<kParcelBytes>(p + kParcelBytes - 16))};
-        }
-      });
+      if constexpr (Bits > 4) four_words<kParcelBytes>(part + kParcelBytes - 16, out + Bits - 4);
+      four_words<kParcelBytes>(part, out);
     }
   }
 
-  static MTP_INLINE Bytes codes(const Bytes* held, int v) { return Bits == 4 ? held_nibbles(held, v) : held[v]; }
+  static MTP_INLINE Bytes codes(const Bytes* held, int v) {
+    if constexpr (kStraddles) return Straddling<Bits>::codes(held, v);
+    if (Bits == 2) return shift_right(held[v / 4], v % 4 * 2) & 3;
+    return Bits == 4 ? held_nibbles(held, v) : held[v] ^ 0x80;
+  }
 };
 
 // The rest are GGUF's, as are those in the files beside this. Q4_0: a scale, then 16 bytes of nibbles.
@@ -163,7 +193,7 @@ struct Q4_0 : FormatDefaults {
 
 // A scale, then 32 signed bytes.
 struct Q8_0 : FormatDefaults {
-  static constexpr int kBits = 8, kParcelBytes = 34, kUnitBytes = kParcels * 34, kMostDirect = 8;
+  static constexpr int kBits = 8, kParcelBytes = 34, kUnitBytes = kParcels * 34, kMostDirect = 8, kRowsForOne = 1;
   static constexpr bool kScaleInBlock = true;
   template <int First>
   static MTP_INLINE void scales(const uint8_t* unit, Floats* out, float*) {

@@ -27,7 +27,7 @@ MTP_INLINE Shorts byte_pair(Words x) {
 
 template <int BlockBytes, int Entries>
 struct Grid : FormatDefaults {
-  static constexpr int kBits = 7, kZero = 64, kBlockBytes = BlockBytes, kUnitBytes = 2 * BlockBytes;
+  static constexpr int kBits = 7, kZero = 64, kBlockBytes = BlockBytes, kUnitBytes = 2 * BlockBytes, kRowsForOne = 1;
   static constexpr bool kGrid = true, kScaleInBlock = true;
 
   // Two vectors of codes, from four magnitudes and the low four signs in each 16 bits.

@@ -24,8 +24,9 @@ struct QK : FormatDefaults {
     });
     const Words mask = In::each([](int group) { return group < 4 ? 63 : 15; });
     const Words minimum = (bits >> In::each([](int group) { return 16 + (group & 4); }) & mask) | (bits >> 26 & 48);
-    store(offsets, to_floats(-minimum) * In::factor(unit + 2));
-    return to_floats((bits & mask) | (bits >> 10 & 48)) * In::factor(unit);
+    const Floats factors = In::two_factors(unit);
+    store(offsets, to_floats(-minimum) * doubled<1>(factors));
+    return to_floats((bits & mask) | (bits >> 10 & 48)) * doubled<0>(factors);
   }
 };
 
@@ -35,7 +36,7 @@ struct Q4_K : QK<4> {
   static constexpr bool kSharesInputs = true;
   static constexpr bool kHighInPlace = kUnsignedBytes;  // high nibbles stay there, and their scales are divided by 16
   static constexpr int parcel(int lane) { return paired_parcel(lane); }
-  static constexpr int offset_place(int group) { return group - group % kLanes + paired_lane(group % kLanes); }
+  static constexpr int offset_place(int offset) { return offset - offset % kLanes + paired_lane(offset % kLanes); }
 
   template <int First>
   static MTP_INLINE void scales(const uint8_t* unit, Floats* out, float* offsets) {
@@ -98,11 +99,16 @@ struct BySixteen : FormatDefaults {
   }
   static constexpr int scale_of(int parcel, int half) { return weight(parcel, 16 * half) / 16; }
 
-  // From a block's 64 bytes of bit pairs: bits 0 and 1 of each byte are for vector V, and bits 4 and 5 for V + 4.
+  // From a block's 64 bytes of bit pairs, the word that has those of vectors V and V + 4.
+  template <class In, int V>
+  static MTP_INLINE Words pair_words(const uint8_t* p) {
+    return In::template words<16>(p, [](int parcel) { return parcel / 4 * 8 + parcel % 2 * 4 + V; });
+  }
+
+  // The same, with V's in bits 0 and 1 of each byte, and the other's in bits 4 and 5.
   template <class In, int V>
   static MTP_INLINE Bytes bit_pairs(const uint8_t* p) {
-    const Words all = In::template words<16>(p, [](int parcel) { return parcel / 4 * 8 + parcel % 2 * 4 + V; });
-    return (Bytes)(all >> In::each([](int parcel) { return parcel & 2; }));
+    return (Bytes)(pair_words<In, V>(p) >> In::each([](int parcel) { return parcel & 2; }));
   }
 };
 
@@ -133,28 +139,44 @@ struct Q6_K : BySixteen {
   }
 };
 
-// Per 256 weights: a 4-bit scale and minimum per 16, 64 bytes of bit pairs, then their two FP16 factors.
+// Per 256 weights: a 4-bit scale and minimum per 16, 64 bytes of bit pairs, then their two FP16 factors. Codes stay
+// where they are in their bytes, as far as the products allow, and the scales make up for that.
 struct Q2_K : BySixteen {
-  static constexpr int kBits = 2, kBlockBytes = 84, kUnitBytes = 168, kOffsetsInGroup = 2;
+  static constexpr int kBits = 4, kBlockBytes = 84, kUnitBytes = 168, kOffsetsInGroup = 2;
   static constexpr bool kOffsets = true;
+  static constexpr int kHighShift = kUnsignedBytes ? 0 : 4;  // of the second half's codes
+
+  static constexpr int parcel(int lane) { return paired_parcel(lane); }  // two lanes then share their factors
+
+  // A part's offsets are its lanes' first halves', then their second halves'.
+  static constexpr int offset_place(int offset) {
+    const int own = offset % (2 * kLanes);
+    return offset - own + own / 4 % 2 * kLanes + paired_lane(own / 8 * 4 + own % 4);
+  }
 
   template <int First>
   static MTP_INLINE void scales(const uint8_t* unit, Floats* out, float* offsets) {
     using In = Lanes<Q2_K, First>;
-    const Words both = In::bytes(unit, [](int parcel, int c) { return scale_of(parcel, c % 2); });
-    out[0] = to_floats(both & 15) * In::factor(unit + 80), out[1] = to_floats(both >> 8 & 15) * In::factor(unit + 80);
-    MTP_UNROLLED for (int at = 0; at < 2 * kLanes; at += kLanes) {
-      const uint8_t* block = unit + (2 * First + at) / 16 * kBlockBytes;
-      store(offsets + at, to_floats(load_bytes(block + (2 * First + at) % 16) >> 4) * -read_f16(block + 82));
-    }
+    const Words both = In::bytes(unit, [](int parcel, int c) { return c < 2 ? scale_of(parcel, 1 - c) : 128; });
+    auto correction = [](int lane) {
+      return lane % 2 ? -0.0625f : (parcel(lane) & 2 ? 0.25f : 1) / (16 >> kHighShift);
+    };
+    const Floats factors = In::two_factors(unit + 80) * constant<Floats, float>(correction);
+    out[0] = to_floats((both >> 4 & 0xf0) >> kHighShift) * doubled<0>(factors);
+    out[1] = to_floats(both & 15) * doubled<0>(factors);
+    store(offsets, to_floats(both >> 8 & 0xf0) * doubled<1>(factors));
+    store(offsets + kLanes, to_floats(both & 0xf0) * doubled<1>(factors));
   }
 
   template <int First>
   static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out) {
-    unroll<4>([&](auto v) MTP_LAMBDA {
-      const Bytes both = bit_pairs<Lanes<Q2_K, First>, decltype(v)::value>(unit + 16);
-      out[v.value] = both & 3, out[4 + v.value] = shift_right(both, 4) & 3;
-    });
+    unroll<4>([&](auto v)
+                  MTP_LAMBDA { out[v.value] = (Bytes)pair_words<Lanes<Q2_K, First>, decltype(v)::value>(unit + 16); });
+  }
+
+  static MTP_INLINE Bytes codes(const Bytes* held, int v) {
+    const Bytes low = constant<Bytes, uint8_t>([](int i) { return 3 << (parcel(i / 4) & 2); });
+    return v < 4 ? held[v] & low : shift_right(held[v - 4], kHighShift) & shift_left(low, 4 - kHighShift);
   }
 };
 

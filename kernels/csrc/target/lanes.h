@@ -17,6 +17,12 @@ MTP_INLINE Words permuted(Words a, Words b, Function index) {
   return permuted(a, b, index, typename Indices<kLanes>::All{});
 }
 
+// The bits of a where `mask` has ones, and elsewhere those of b. AVX-512 and NEON have one instruction for this form.
+template <class Vector>
+MTP_INLINE Vector merged(Vector mask, Vector a, Vector b) {
+  return ((a ^ b) & mask) ^ b;
+}
+
 template <class Format, int First>
 struct Lanes {
   static constexpr int kBlock = Format::kBlockBytes, kStart = First / 8 * kBlock;
@@ -56,10 +62,28 @@ struct Lanes {
     Shorts halves = Shorts{} + load<uint16_t>(p + kStart);
     if constexpr (kLanes == 16) {
       const Shorts second = constant<Shorts, uint16_t>([](int i) { return in_second_block(i % 16) ? 0xffff : 0; });
-      halves = (halves & ~second) | (load<uint16_t>(p + kBlock) & second);
+      keep_in_register(halves);  // or GCC merges them as scalars
+      halves = merged(second, Shorts{} + load<uint16_t>(p + kBlock), halves);
     }
     return load_f16(&halves);
   }
+
+  // The two FP16 numbers at p, in each even lane and the next. Those two lanes' parcels must be in one block.
+  static MTP_INLINE Floats two_factors(const uint8_t* p) {
+    Words pairs = Words{} + load<uint32_t>(p + kStart);
+    if constexpr (kLanes == 16) {
+      const Words second = constant<Words, uint32_t>([](int i) { return in_second_block(i % 8 * 2) ? ~0u : 0; });
+      keep_in_register(pairs);
+      pairs = merged(second, Words{} + load<uint32_t>(p + kBlock), pairs);
+    }
+    return load_f16(&pairs);
+  }
 };
+
+// The even lanes of x, or the odd ones, each twice.
+template <int Odd>
+MTP_INLINE Floats doubled(Floats x) {
+  return (Floats)permuted((Words)x, (Words)x, [](int lane) { return lane / 2 * 2 + Odd; });
+}
 
 MTP_INLINE Floats to_floats(Words x) { return __builtin_convertvector((Ints)x, Floats); }

@@ -99,7 +99,7 @@ __attribute__((noinline)) void multiply_directly(const Matrix& w, int64_t begin,
       stride = is_short ? 1 : quarter;
       if (n + turn >= quarter) ahead = (end - begin - quarter + turn) * w.row_bytes;
     }
-    const int rows = end - first < kRowsAtOnce ? int(end - first) : kRowsAtOnce;
+    const int rows = Rows == 1 && end - first < kRowsAtOnce ? int(end - first) : kRowsAtOnce;
     unpacker.start(first, rows, stride);
     Floats by_row[kEach * kMostTurns][kRowsAtOnce];
     for (int row = 0; row < kRowsAtOnce; row += Rows) {

@@ -9,7 +9,8 @@ void multiply_quantized(const Matrix& w, int64_t begin, int64_t end, const void*
     if (count <= kMostDirect) {
       unroll<kMostDirect + 1, 1, 1>([&](auto inputs) MTP_LAMBDA {
         constexpr int kInputs = decltype(inputs)::value;
-        constexpr int kRows = Format::kSharesInputs && kInputs <= 4 ? kDirectRows : 1;
+        constexpr int kShared = kInputs == 1 ? Format::kRowsForOne : Format::kSharesInputs && kInputs <= 4 ? 2 : 1;
+        constexpr int kRows = kShared < kDirectRows ? kShared : kDirectRows;
         if (count != kInputs) return;
         if (kRows > 1 && kInputs == 1 && !kFetchesFar) return;  // sharing one input was timed only on AMD
         const int64_t stop = kRows > 1 ? whole_fours<Format>(w, begin, end) : end;

@@ -16,9 +16,9 @@ MTP_INLINE void with_format(Encoding encoding, Body&& body) {
     case Encoding::Q5_K: return body(Q5_K{});
     case Encoding::Q6_K: return body(Q6_K{});
     case Encoding::IQ4_XS: return body(IQ4_XS{});
-    case Encoding::Q4_1: return body(Q_1<4>{});
+    case Encoding::Q4_1: return body(Q4_1{});
     case Encoding::Q5_0: return body(Q5_0{});
-    case Encoding::Q5_1: return body(Q_1<5>{});
+    case Encoding::Q5_1: return body(Q5_1{});
     case Encoding::IQ4_NL: return body(IQ4_NL{});
     case Encoding::MXFP4: return body(MXFP4{});
     case Encoding::Q2_K: return body(Q2_K{});
@@ -55,14 +55,12 @@ template <class Format>
 constexpr int kZeroCode = Format::kZero + (Format::kBits == 8 && kUnsignedBytes ? 128 : 0);
 
 template <class Format>
-using FormOf = Form<kUnsignedBytes || kBytes == 16 ? 8
-                    : Format::kBits < 4            ? 4
-                                                   : Format::kBits,
-                    Format::kSplit,
-                    Format::kZero       ? Zero::Scaled
-                    : kZeroCode<Format> ? Zero::Whole
-                                        : Zero::None,
-                    Format::kOffsets>;
+using FormOf = Form < kUnsignedBytes || kBytes == 16 ? 8
+                                                     : Format::kBits<4 ? 4 : Format::kBits, Format::kSplit,
+                                                                     Format::kZero       ? Zero::Scaled
+                                                                     : kZeroCode<Format> ? Zero::Whole
+                                                                                         : Zero::None,
+                                                                     Format::kOffsets>;
 
 template <class Format>
 using Part = typename FormOf<Format>::Part;
@@ -71,17 +69,22 @@ MTP_INLINE int parts_in(int columns) { return (columns + 32 * kLanes - 1) / (32 
 
 size_t quantized_bytes(int columns) { return size_t(parts_in(columns)) * sizeof(Part<Q6_K>) + 64; }
 
-// For each byte of a unit's unpacked codes, the weight that it holds.
+// For each byte of a unit's unpacked codes, the weight that it holds, counted from the start of its part.
 template <class Format>
 struct Order {
+  static constexpr int kPart = 32 * kLanes;
   uint16_t weight[kUnit];
+
   constexpr Order() : weight() {
     for (int at = 0; at < kUnit; ++at) {
-      const int part = at / (8 * kBytes), vector = at / kBytes % 8, lane = at % kBytes / 4;
-      weight[at] = uint16_t(Format::weight(part * kLanes + Format::parcel(lane), 4 * vector + at % 4));
+      const int part = at / kPart, vector = at / kBytes % 8, lane = at % kBytes / 4;
+      weight[at] = uint16_t(Format::weight(part * kLanes + Format::parcel(lane), 4 * vector + at % 4) % kPart);
     }
   }
-  static constexpr int kRun = Format::weight(0, 3) == Format::weight(0, 0) + 3 ? 4 : 1;  // bytes that stay together
+  const uint16_t* of_part(int part) const { return weight + part * kPart % kUnit; }
+
+  // Bytes that stay together.
+  static constexpr int kRun = Format::weight(0, 3) == Format::weight(0, 0) + 3 ? 4 : 1;
 };
 
 template <class Format>
@@ -120,19 +123,20 @@ void quantize_as(const Matrix& w, const float* x, uint8_t* out) {
     for (int block = 0; block < kLanes && first + 32 * block < w.columns; ++block) {
       float total;
       scales[block] = quantize_block(x + first + 32 * block, codes + 32 * block, total);
-      float* sum = sums + Format::offset_place((first + 32 * block) >> group_shift) * Format::kOffsetsInGroup;
+      const int group = (first + 32 * block) >> group_shift;
       if constexpr (Format::kOffsetsInGroup == 2) {
         int front = 0;
         for (int i = 0; i < 16; ++i) front += int8_t(codes[32 * block + i]);
-        sum[0] = front * scales[block], sum[1] = (total - front) * scales[block];
+        sums[Format::offset_place(2 * group)] = front * scales[block];
+        sums[Format::offset_place(2 * group + 1)] = (total - front) * scales[block];
       } else if constexpr (Format::kOffsets) {
-        *sum += total * scales[block];
+        sums[Format::offset_place(group)] += total * scales[block];
       }
     }
     Part<Format>& made = parts[part];
+    const uint16_t* order = kOrder<Format>.of_part(part);
     for (int at = 0; at < 32 * kLanes; at += Order<Format>::kRun) {
-      __builtin_memcpy(reinterpret_cast<uint8_t*>(made.codes) + at, codes + kOrder<Format>.weight[at],
-                       Order<Format>::kRun);
+      __builtin_memcpy(reinterpret_cast<uint8_t*>(made.codes) + at, codes + order[at], Order<Format>::kRun);
     }
     unroll<FormOf<Format>::kHalves>([&](auto half) MTP_LAMBDA {
       constexpr int kHalf = decltype(half)::value;
@@ -201,6 +205,7 @@ class Unpacker {
         parts(parts_in(w.columns)),
         w_(w),
         space_(space),
+        groups_in_part_(32 * kLanes >> group_shift),
         reach_(reach_of<Format>(w)),
         last_safe_(uintptr_t(w.data) + w.rows * w.row_bytes - reach_),
         index_(constant<Ints, int32_t>([](int lane) { return Format::parcel(lane); }) >> (group_shift - 5)) {}
@@ -260,13 +265,13 @@ class Unpacker {
     if constexpr (Format::kScaleInBlock) {
       Format::template scales<First>(unit, out.scale, own.offset + part * kLanes * Format::kOffsetsInGroup);
     } else {
-      out.scale[0] = look_up(own.scale + (part * 32 * kLanes >> group_shift), index_);
+      out.scale[0] = look_up(own.scale + part * groups_in_part_, index_);
     }
   }
 
   const Matrix w_;
   Workspace<Format>& space_;
-  const int64_t reach_;
+  const int64_t groups_in_part_, reach_;
   const uintptr_t last_safe_;
   const uint8_t* first_ = nullptr;
   int64_t step_ = 0;
@@ -284,7 +289,7 @@ void decode_packed_row(const Matrix& w, int64_t row, float* out) {
     uint8_t natural[32 * kLanes];
     float scales[2 * kLanes];  // per 16 weights
     for (int at = 0; at < 32 * kLanes; at += Order<Format>::kRun) {
-      __builtin_memcpy(natural + kOrder<Format>.weight[at], reinterpret_cast<const uint8_t*>(codes) + at,
+      __builtin_memcpy(natural + kOrder<Format>.of_part(part)[at], reinterpret_cast<const uint8_t*>(codes) + at,
                        Order<Format>::kRun);
     }
     unroll<2 * kLanes>([&](auto i) MTP_LAMBDA {
