@@ -37,7 +37,7 @@ void Reading::finish_one(Failure failure) {
   ended_.notify_all();
 }
 
-Readers::Readers(int threads) {
+Readers::Readers(int threads, int64_t spare_bytes) : spare_bytes_(spare_bytes) {
   try {
     while (int(threads_.size()) < threads) threads_.emplace_back([this] { work(); });
   } catch (...) {
@@ -57,26 +57,61 @@ void Readers::stop() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-std::shared_ptr<Reading> Readers::start(const std::vector<Read>& reads, const Readings& after) {
+std::shared_ptr<Reading> Readers::start(const std::vector<Read>& reads, const Readings& after, uint64_t turn) {
+  for (const auto& earlier : after) drop(*earlier);
   auto reading = std::make_shared<Reading>(reads.size());
-  {
-    std::lock_guard lock(mutex_);
-    for (const Read& read : reads) jobs_.push_back({read, reading, after});
-  }
-  for (size_t woken = 0; woken < reads.size(); ++woken) wake_.notify_one();
+  std::unique_lock lock(mutex_);
+  for (const Read& read : reads) jobs_.emplace(turn, Job{read, reading, after});
+  wake_next(lock);
   return reading;
 }
 
+void Readers::hurry(const Reading& reading) {
+  std::unique_lock lock(mutex_);
+  for (Job& job : take(reading)) jobs_.emplace(0, std::move(job));
+  wake_next(lock);
+}
+
+int64_t Readers::drop(const Reading& reading) {
+  std::lock_guard lock(mutex_);
+  int64_t bytes = 0;
+  for (const Job& job : take(reading)) {
+    bytes += job.read.needed;
+    job.reading->finish_one({});
+  }
+  return bytes;
+}
+
+bool Readers::can_begin() const { return !jobs_.empty() && (jobs_.begin()->first == 0 || in_flight_ < spare_bytes_); }
+
+// Each thread that takes a job wakes the next, which spares the caller that time.
+void Readers::wake_next(std::unique_lock<std::mutex>& lock) {
+  const bool is_wanted = can_begin();
+  lock.unlock();
+  if (is_wanted) wake_.notify_one();
+}
+
+std::vector<Readers::Job> Readers::take(const Reading& reading) {
+  std::vector<Job> taken;
+  for (auto at = jobs_.begin(); at != jobs_.end();) {
+    if (const auto job = at++; job->second.reading.get() == &reading)
+      taken.push_back(std::move(jobs_.extract(job).mapped()));
+  }
+  return taken;
+}
+
 void Readers::work() {
+  std::unique_lock lock(mutex_);
   while (true) {
-    std::unique_lock lock(mutex_);
-    wake_.wait(lock, [&] { return stopping_ || !jobs_.empty(); });
+    wake_.wait(lock, [&] { return stopping_ || can_begin(); });
     if (jobs_.empty()) return;
-    const Job job = std::move(jobs_.front());
-    jobs_.pop_front();
-    lock.unlock();
+    const Job job = std::move(jobs_.extract(jobs_.begin()).mapped());
+    in_flight_ += job.read.needed;
+    wake_next(lock);
     for (const auto& earlier : job.after) earlier->wait();
     job.reading->finish_one({job.read.descriptor, fill(job.read)});
+    lock.lock();
+    in_flight_ -= job.read.needed;
   }
 }
 

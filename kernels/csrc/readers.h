@@ -5,7 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
-#include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -42,15 +42,20 @@ class Reading {
   std::condition_variable ended_;
 };
 
-// Reads are begun in the order in which they were given. All of them end before it is destroyed.
+// Reads are begun by their turns, lowest first. Those of turn 0 are urgent. Any other waits until less than
+// `spare_bytes` is in flight, so that it delays an urgent one little. All of them end before it is destroyed.
 class Readers {
  public:
   using Readings = std::vector<std::shared_ptr<Reading>>;
 
-  explicit Readers(int threads);
+  Readers(int threads, int64_t spare_bytes);
   ~Readers();
-  // None of them begins until `after`, which must be of these same readers, have ended.
-  std::shared_ptr<Reading> start(const std::vector<Read>& reads, const Readings& after);
+  // It drops what has not begun of `after`, and waits for the rest.
+  std::shared_ptr<Reading> start(const std::vector<Read>& reads, const Readings& after, uint64_t turn);
+  // Makes it urgent.
+  void hurry(const Reading& reading);
+  // Ends it without the reads that have not begun, and returns their bytes.
+  int64_t drop(const Reading& reading);
 
  private:
   struct Job {
@@ -59,12 +64,17 @@ class Readers {
     Readings after;
   };
 
+  bool can_begin() const;
+  void wake_next(std::unique_lock<std::mutex>& lock);
+  std::vector<Job> take(const Reading& reading);
   void work();
   void stop();
 
+  const int64_t spare_bytes_;
+  int64_t in_flight_ = 0;  // bytes
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::deque<Job> jobs_;
+  std::multimap<uint64_t, Job> jobs_;  // by turn
   std::vector<std::thread> threads_;
   bool stopping_ = false;
 };

@@ -56,14 +56,25 @@ def _fill(buffer: NDArray[np.uint8], read: Read, after: Sequence[Reading]) -> Fa
 
 
 class ReferenceReaders:
-    """Reads are begun in the order in which they were given. A forked process needs readers of its own."""
+    """Threads that read. A forked process needs its own.
 
-    def __init__(self, threads: int) -> None:
+    These begin reads in the order in which they were given. The compiled ones go by turns, lowest first, and hold back
+    any turn but 0 while `spare_bytes` are in flight.
+    """
+
+    def __init__(self, threads: int, spare_bytes: int) -> None:
         self._threads = ThreadPoolExecutor(threads, "mtp-reader")
 
-    def start(self, buffer: NDArray[np.uint8], reads: Sequence[Read], after: Sequence[Reading]) -> Reading:
-        """None of them begins until `after`, which must be of these same readers, have ended."""
-        return Reading([self._threads.submit(_fill, buffer, read, after) for read in reads])
+    def start(self, buffer: NDArray[np.uint8], reads: Sequence[Read], after: Sequence[Reading], turn: int) -> Reading:
+        """None of them begins until `after`, which are of these readers and no longer wanted, have ended."""
+        return Reading([self._threads.submit(_fill, buffer, read, tuple(after)) for read in reads])
+
+    def hurry(self, reading: Reading) -> None:
+        """Gives it turn 0."""
+
+    def drop(self, reading: Reading) -> int:
+        """Says that it is no longer wanted. Returns the bytes that so will not be read."""
+        return 0
 
 
 Readers = ReferenceReaders

@@ -6,11 +6,14 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import mtp
+import tiny
 from environment import MOSTLY_CPU, needs_mlx
 from mtp_kernels.readers import ReferenceReaders
+from mtp_runtime.streaming.foresight import Foresight
 
 STORY = "Continue the story: It rained all week."
 IDS = list(range(5, 25))
@@ -84,6 +87,45 @@ def test_models_that_cannot_use_a_saving_say_so(tiny_model):
         mtp.load(tiny_model("dense"), expert_cache=8)
     with pytest.raises(mtp.MtpError, match="head size"):
         mtp.load(tiny_model("oblong"), kv_type="q8_0")
+
+
+@pytest.mark.parametrize("backend", MOSTLY_CPU)
+def test_looking_ahead_changes_the_reads_and_no_bit(tiny_model, backend):
+    path, chance = tiny_model("granite"), np.random.default_rng(0)
+    whole = mtp.load(path, backend=backend, expert_cache=12, expert_lookahead=False)
+    for slots, file_cache in ((3, True), (5, False)):
+        model = mtp.load(path, backend=backend, expert_cache=slots, file_cache=file_cache)
+        for length in (1, 2, 40, 1, 3):
+            ids = chance.integers(2048, size=length).tolist()
+            assert np.array_equal(model.logits(ids), whole.logits(ids))
+            assert model.target.savings.stream.held().sum() <= 2 * slots
+        assert 0 < model.target.traffic().foreseen < model.target.traffic().misses
+    assert whole.target.traffic().foreseen == 0
+
+
+def test_a_layer_that_needs_few_slots_lends_the_rest(tiny_model, tmp_path):
+    def one_choice(tensors):  # equal scores, so that the first layer always takes its first three experts
+        return {
+            name: 0 * value if "layers.0." in name and "router" in name else value for name, value in tensors.items()
+        }
+
+    path = tiny.rewritten(tiny_model("granite"), tmp_path / "model", one_choice)
+    found = {}
+    for ahead in (False, True):
+        model = mtp.load(path, backend="cpu", expert_cache=8, expert_lookahead=ahead)
+        model.logits(range(200))
+        found[ahead] = model.target.savings.stream.held().sum(1).tolist()
+        model.target.savings.stream.clear()
+        assert not model.target.savings.stream.held().any()
+    assert found[False] == [3, 8] and found[True][0] == 3 and found[True][1] > 8
+
+
+def test_guesses_that_are_always_wrong_stop():
+    foresight, logits = Foresight(2), np.array([[3, 2, 1, 0]], np.float32)
+    for _ in range(40):
+        foresight.likely(logits)
+        foresight.learn([[0, 3]])
+    assert foresight.likely(logits) == [0]
 
 
 def test_a_model_that_does_not_fit_is_told_of_streaming(tiny_model, monkeypatch):

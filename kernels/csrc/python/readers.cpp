@@ -21,7 +21,7 @@ using GivenRead = std::tuple<int, int64_t, int64_t, int64_t, int64_t>;
 
 // A forked process has none of the threads, and perhaps a lock that one of them held, so it must touch neither.
 struct OwnedReaders {
-  explicit OwnedReaders(int threads) : readers(std::make_unique<Readers>(threads)) {}
+  OwnedReaders(int threads, int64_t spare_bytes) : readers(std::make_unique<Readers>(threads, spare_bytes)) {}
   ~OwnedReaders() {
     if (process != getpid()) (void)readers.release();
   }
@@ -45,7 +45,7 @@ struct HeldReading {
 };
 
 HeldReading* start(OwnedReaders& self, const Bytes& buffer, const std::vector<GivenRead>& given,
-                   const std::vector<const HeldReading*>& after) {
+                   const std::vector<const HeldReading*>& after, uint64_t turn) {
   std::vector<Read> reads;
   for (const auto& [descriptor, start, needed, at, room] : given) {
     if (start < 0 || at < 0 || needed < 0 || needed > room || room > int64_t(buffer.size()) - at)
@@ -58,7 +58,7 @@ HeldReading* start(OwnedReaders& self, const Bytes& buffer, const std::vector<Gi
     earlier.push_back(each->reading);
   }
   auto held = std::make_unique<HeldReading>(buffer);
-  held->reading = self.readers->start(reads, earlier);
+  held->reading = self.readers->start(reads, earlier, turn);
   return held.release();
 }
 
@@ -85,8 +85,10 @@ void bind_readers(nb::module_& m) {
       .def("wait", wait)
       .def("failure", failure);
   nb::class_<OwnedReaders>(m, "Readers")
-      .def(nb::init<int>())
-      .def("start", start, nb::arg().noconvert(), nb::arg(), nb::arg(), nb::rv_policy::take_ownership);
+      .def(nb::init<int, int64_t>())
+      .def("start", start, nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg(), nb::rv_policy::take_ownership)
+      .def("hurry", [](OwnedReaders& self, const HeldReading& held) { self.readers->hurry(*held.reading); })
+      .def("drop", [](OwnedReaders& self, const HeldReading& held) { return self.readers->drop(*held.reading); });
 }
 
 }  // namespace mtp

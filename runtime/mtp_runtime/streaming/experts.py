@@ -21,17 +21,18 @@ from ..checkpoint import Checkpoint
 from ..pages import RELEASE, Place, advise, joined
 from ..savings import Traffic
 from .files import WeightFile
-from .foresight import MOST_ROWS, REACH, Foresight, Need
+from .foresight import MOST_ROWS, Foresight, Need
 from .pool import FORESEEN, IN_USE, NOWHERE, Pool
 from .slots import Layout, Slot
 
 _READERS = 16  # disks reach their rate only with several reads in flight
+_SPARE_BYTES = 2**21  # in flight, above which a guess waits, so that it delays little what is needed now
 
 
 class ExpertStream:
     """What a model's layers share: its files, the threads that read them, their slots, and the counts.
 
-    If it `looks_ahead`, layers whose experts are of one form share their slots, and read for the layers after them.
+    If it `looks_ahead`, layers whose experts are of one form share their slots, and each reads for the next.
     If not, each has its own, and fills the least recently used next.
     """
 
@@ -39,7 +40,7 @@ class ExpertStream:
         self, checkpoint: Checkpoint, ops: Ops, slots: int, file_cache: bool = True, looks_ahead: bool = True
     ) -> None:
         self.ops, self.slots, self.looks_ahead = ops, slots, looks_ahead
-        self.readers = Readers(_READERS)
+        self.readers = Readers(_READERS, _SPARE_BYTES)
         self._process, self._in_use = os.getpid(), threading.Lock()
         self.totals = Traffic()
         arrays = (array for _, weight in checkpoint.weights() for array in weight.arrays)
@@ -54,6 +55,9 @@ class ExpertStream:
     def file_of(self, place: Place) -> WeightFile:
         return self._files[id(place.mapping)]
 
+    def _abandon(self, slot: Slot) -> None:
+        self.totals.bytes -= slot.abandon(self.readers)
+
     def finish_reading(self, slot: Slot) -> None:
         if reading := slot.reading:
             began = time.perf_counter()
@@ -67,12 +71,11 @@ class ExpertStream:
         layout = Layout(stacks, self.file_of, direct=not self._file_cache)
         in_place = all(map(self.ops.reads_in_place, layout.samples))
         alike = (layout.form, layout.slot_bytes)
-        pool = self._pools.setdefault(alike if self.looks_ahead else len(self._layers), Pool())
+        pool = self._pools.setdefault(alike if self.looks_ahead else len(self._layers), Pool(self._abandon))
         pool.grow(min(self.slots, layout.experts), layout.slot_bytes, in_place)
         layer = StreamedExperts(self, layout, pool, weights)
-        if self.looks_ahead and len(self._layers) < self._has_experts.sum():
-            for earlier in self._layers[-REACH:]:
-                earlier.following.append(layer)
+        if self.looks_ahead and 0 < len(self._layers) < self._has_experts.sum():
+            self._layers[-1].following = layer
         self._layers.append(layer)
         return layer
 
@@ -98,7 +101,7 @@ class ExpertStream:
         if self._process != os.getpid():
             if self._in_use.locked():
                 raise MtpError("this process was forked while another thread was using the model; load it again here")
-            self._process, self.readers = os.getpid(), Readers(_READERS)
+            self._process, self.readers = os.getpid(), Readers(_READERS, _SPARE_BYTES)
             for pool in self._pools.values():
                 pool.forget_reads()
         with self._in_use:
@@ -116,38 +119,44 @@ class StreamedExperts:
         self._stream, self._layout, self._pool = stream, layout, pool
         self.router, self._top_k = weights.router, weights.top_k
         self.places = np.full(layout.experts, NOWHERE, np.intp)
-        self.following: list[StreamedExperts] = []  # the layers that it reads for, the nearest first
+        self.following: StreamedExperts | None = None  # the layer that it reads for
+        self._guessed: set[int] = set()  # the experts that have been read ahead for its next pass
         self._uses = 0
         self.forget()
 
     def forget(self) -> None:
         self._need, self._foresight = Need(self._layout.experts), Foresight(self._top_k)
 
-    def _read(self, expert: int, worth: float) -> bool:
+    def _read(self, expert: int, worth: float, turn: int = 0) -> bool:
         """Starts to read it, if a slot is worth less."""
         if slot := self._pool.admit(self.places, expert, worth):
             try:
-                slot.fill(self._layout, expert, self._stream.readers)
+                slot.fill(self._layout, expert, self._stream.readers, turn)
             except BaseException:
                 self._pool.vacate(self.places[expert])
                 raise
             self._stream.totals.bytes += self._layout.expert_bytes
         return bool(slot)
 
-    def expect(self, logits: Array, distance: int) -> None:
-        """Keeps or reads the experts that its router gives for the input of a layer that far before it."""
+    def expect(self, logits: Array) -> None:
+        """Keeps or reads the experts that its router gives for the input of the layer before."""
         stream = self._stream
-        for expert in self._foresight.likely(stream.ops.read_floats(logits), distance)[: stream.slots]:
+        for expert in self._foresight.likely(stream.ops.read_floats(logits))[: stream.slots]:
             if (at := self.places[expert]) != NOWHERE:
                 self._pool.worth[at] = FORESEEN
-            elif not self._read(expert, FORESEEN):
-                break
+            elif self._read(expert, FORESEEN, turn=1):
+                self._guessed.add(expert)
 
     def _note(self, chosen: Ids) -> None:
-        """Gives each expert that it holds its new worth."""
+        """Drops its wrong guesses, and gives each expert that it holds its new worth."""
+        pool, places = self._pool, self.places
+        for expert in self._guessed.difference(chosen.ravel().tolist()):
+            if (at := places[expert]) != NOWHERE and pool.slots[at].reading:
+                pool.vacate(at)
+        self._guessed.clear()
         self._need.note(chosen)
-        held = self.places != NOWHERE
-        self._pool.worth[self.places[held]] = self._need.worth[held]
+        held = places != NOWHERE
+        pool.worth[places[held]] = self._need.worth[held]
 
     def _release(self, expert: int) -> None:
         self._uses += 1
@@ -159,8 +168,10 @@ class StreamedExperts:
         missing, ready, foreseen = deque[int](), list[int](), list[int]()
         for expert, at in zip(wanted, places[wanted].tolist(), strict=True):
             reading = None if at == NOWHERE else pool.slots[at].reading
-            if reading and reading.failure():  # a guess, perhaps of long ago, so it is tried again
+            if reading and reading.failure():  # a guess, perhaps of a pass that failed too, so it is tried again
                 pool.vacate(at)
+            elif reading:
+                stream.readers.hurry(reading)
             (missing if places[expert] == NOWHERE else foreseen if reading else ready).append(expert)
         coming = deque(present := ready + foreseen)
         stream.totals.hits += len(ready)
@@ -185,19 +196,19 @@ class StreamedExperts:
                 for at in np.flatnonzero(pool.worth == IN_USE).tolist():
                     pool.vacate(at)
 
-    def _guesses(self, x: Array, weights: Moe) -> tuple[list[int] | slice, list[Array]]:
-        """The rows that it guesses for, and their logits in each following layer. A budget binds all but a first."""
+    def _guesses(self, x: Array, weights: Moe) -> tuple[list[int] | slice, Array | None]:
+        """The rows that it guesses for, and their logits in the following layer. A budget binds all but a first."""
         ops, rows = self._stream.ops, [first for first, _ in weights.budgets] or slice(-MOST_ROWS, None)
         if not self.following or weights.preferred or weights.top_k != self._top_k:
-            return rows, []
+            return rows, None
         some = x[rows] if isinstance(rows, slice) else x[ops.tokens(rows)]
-        ops.start(*(logits := ops.project(some, [layer.router for layer in self.following])))
+        ops.start(logits := ops.logits(some, self.following.router))
         return rows, logits
 
     def __call__(self, x: Array, weights: Moe) -> Mixture:
         """What `ops.moe` gives, from the same sums in the same order."""
         stream, ops = self._stream, self._stream.ops
-        guessed_rows, guesses = self._guesses(x, weights)  # first, so that a lazy back end has them with the routing
+        guessed_rows, logits = self._guesses(x, weights)  # first, so that a lazy back end has them with the routing
         chosen, shares = ops.route(x, weights)
         pairs: dict[int, list[int]] = {}
         for pair, expert in enumerate(chosen.ravel().tolist()):
@@ -210,11 +221,11 @@ class StreamedExperts:
         wanted = list(dict.fromkeys(mentions.ravel()[::-1].tolist()))[::-1]
         with stream.exclusive(), closing(self._arrivals(wanted)) as arrivals:  # type: ignore[type-var]
             if stream.looks_ahead:
-                self._foresight.learn(chosen[guessed_rows])
+                self._foresight.learn(chosen[guessed_rows].tolist())
                 self._note(chosen)
             next(arrivals)
-            for distance, (layer, logits) in enumerate(zip(self.following, guesses, strict=False), 1):
-                layer.expect(logits, distance)
+            if self.following and logits is not None:
+                self.following.expect(logits)
             shared = None
             if weights.shared:
                 ops.start(shared := ops.mlp(x, weights.shared))

@@ -1,5 +1,7 @@
 """Which expert is in which slot, and which slot is filled next."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,7 +17,8 @@ Places = NDArray[np.intp]  # one layer's: the slot of each expert, or NOWHERE
 class Pool:
     """Slots of one form, for one layer or for several. The one that is worth least is filled next."""
 
-    def __init__(self) -> None:
+    def __init__(self, abandon: Callable[[Slot], None]) -> None:
+        self._abandon = abandon
         self.slots: list[Slot] = []
         self.worth = np.empty(0)
         self._tenants: dict[int, tuple[Places, int]] = {}  # by slot: a layer's places, and its expert
@@ -34,7 +37,7 @@ class Pool:
         return self.slots[at]
 
     def vacate(self, at: int) -> None:
-        self.slots[at].abandon()
+        self._abandon(self.slots[at])
         if at in self._tenants:
             places, expert = self._tenants.pop(at)
             places[expert] = NOWHERE

@@ -97,19 +97,23 @@ class Slot:
         self.reading: Reading | None = None  # that fills it, until its expert is first used
         self.abandoned: list[Reading] = []  # they may still write to it, so the next must wait for them
         self._lasting = self._buffer = lasting
+        self._bytes = 0  # of its expert
         self._offsets: tuple[int, ...] = ()
         self._views: dict[tuple[int, ...], Mlp] = {}  # by their offsets; or another back end's copy
 
-    def abandon(self) -> None:
+    def abandon(self, readers: ReferenceReaders) -> int:
+        """Gives up any reading, and returns the bytes that this saves."""
+        saved = readers.drop(self.reading) if self.reading else 0
         self.abandoned = [each for each in (*self.abandoned, self.reading) if each and not each.done()]
         self.reading = None
+        return min(saved, self._bytes)
 
-    def fill(self, layout: Layout, expert: int, readers: ReferenceReaders) -> None:
+    def fill(self, layout: Layout, expert: int, readers: ReferenceReaders, turn: int) -> None:
         if self._lasting is None or len(self._views) > _MOST_VIEWS:
             self._views.clear()
         self._buffer = aligned_bytes(layout.slot_bytes) if self._lasting is None else self._lasting
-        reads, self._offsets = layout.reads(expert)
-        self.reading = readers.start(self._buffer, reads, self.abandoned)
+        (reads, self._offsets), self._bytes = layout.reads(expert), layout.expert_bytes
+        self.reading = readers.start(self._buffer, reads, self.abandoned, turn)
 
     def mlp(self, layout: Layout, ops: Ops) -> Mlp:
         """Its expert, once that has been read."""
