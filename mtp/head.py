@@ -9,6 +9,7 @@ from mtp_runtime.layers import Hidden
 from mtp_runtime.schema import floats
 from mtp_runtime.state import State
 
+from .networks.assistant import Assistant
 from .networks.base import ChainNetwork, Trunk
 from .networks.dflash import DFlash
 from .networks.dflash2 import DFlash2
@@ -47,7 +48,7 @@ class Head(ChainNetwork):
         return self._decoder(x, state, speculative, last_only=not speculative, tree=tree)
 
 
-_CHAINS: dict[str, type[Head | Eagle3]] = {"mtp": Head, "eagle3": Eagle3}
+_CHAINS: dict[str, type[Head | Eagle3 | Assistant]] = {"mtp": Head, "eagle3": Eagle3, "assistant": Assistant}
 _BLOCKS = {"dflash": DFlash, "dflash2": DFlash2, "dspark": DSpark}
 
 

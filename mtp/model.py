@@ -1,5 +1,6 @@
 """Loading a model."""
 
+import math
 import operator
 import warnings
 from collections.abc import Callable, Iterable
@@ -231,7 +232,9 @@ def resolve_savings(
     """What those requests come to on this model: the KV cache's types, and the slots for experts."""
     config = checkpoint.config
     slots = None if expert_cache is None else slots_for(checkpoint, expert_cache, backend, dtype)
-    return resolve_kv_types(kv_type, dtype, config.heads // config.kv_heads, config.head_size), slots
+    layers = list(map(config.of_layer, range(len(config.recurrent))))
+    sharing, size = max(own.heads // own.kv_heads for own in layers), math.gcd(*(own.head_size for own in layers))
+    return resolve_kv_types(kv_type, dtype, sharing, size), slots
 
 
 def checked_options(options: LoadOptions) -> dict[str, Any]:

@@ -16,6 +16,7 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """tiny_model(kind) is a folder that tests must not change; `bits` and `layout` convert it."""
+    import gemma
     import tiny
     from mtp.tools.convert import convert
 
@@ -30,7 +31,7 @@ def tiny_model(tmp_path_factory):
             convert(str(built(kind)), target, **flags, head=None, head_norms="auto", progress=lambda *_: None)
         return target
 
-    built = functools.cache(lambda kind: tiny.build(root / kind, kind))
+    built = functools.cache(lambda kind: (gemma if kind in gemma.KINDS else tiny).build(root / kind, kind))
     return make
 
 

@@ -60,12 +60,17 @@ KvCache::KvCache(std::shared_ptr<const Attention> layer, std::string_view key_ty
       part_size_(padded_ + 16) {}
 
 void KvCache::truncate(int64_t length) {
-  require(length >= 0 && length <= length_, "a cache can only be shortened");
+  require(length >= first_held_ && length <= length_, "a cache can only be shortened, to a row that it holds");
   length_ = length;
 }
 
+void KvCache::forget(int64_t before) {
+  require(before <= length_, "a cache can only forget rows that it has");
+  for (; first_held_ + kPage <= before; first_held_ += kPage) pages_[first_held_ / kPage].reset();
+}
+
 void KvCache::gather(int64_t start, Path path) {
-  require(start >= 0 && start <= length_, "the path starts outside the cache");
+  require(start >= first_held_ && start <= length_, "the path starts outside the cache");
   check_path(path, length_ - start);
   own_pages(start, start + path.size());
   for (int64_t depth = 0; depth < int64_t(path.size()); ++depth) {
@@ -93,7 +98,7 @@ void KvCache::lay_out(std::vector<Grid> grids, std::vector<int> axes) {
 }
 
 // A cosine and a sine for each rotated pair of the sequence's row at `position`.
-void KvCache::turn(int64_t position, float* turns) const {
+void KvCache::turn(const Attention& l, int64_t position, float* turns) const {
   int64_t time = position, further[3] = {};  // by axis
   for (const Grid& grid : grids_) {
     if (position >= grid.end()) {
@@ -102,15 +107,17 @@ void KvCache::turn(int64_t position, float* turns) const {
       time -= cell, further[1] = cell / grid.width, further[2] = cell % grid.width;
     }
   }
-  for (size_t j = 0; j < layer_->frequencies.size(); ++j) {
-    const float angle = float(grids_.empty() ? time : time + further[axes_[j]]) * layer_->frequencies[j];
+  for (size_t j = 0; j < l.frequencies.size(); ++j) {
+    const float angle = float(grids_.empty() ? time : time + further[axes_[j]]) * l.frequencies[j];
     turns[2 * j] = std::cos(angle), turns[2 * j + 1] = std::sin(angle);
   }
 }
 
 std::vector<uintptr_t> KvCache::page_addresses() const {
   std::vector<uintptr_t> addresses;
-  for (const auto& page : pages_) addresses.push_back(reinterpret_cast<uintptr_t>(page.get()));
+  for (const auto& page : pages_) {
+    if (page) addresses.push_back(reinterpret_cast<uintptr_t>(page.get()));
+  }
   return addresses;
 }
 
@@ -160,13 +167,15 @@ void KvCache::own_pages(int64_t begin, int64_t end) {
   }
 }
 
-// Those of the rows that are about to be appended.
-KvCache::Sight* KvCache::sights(Arena& arena, int rows, Parents parents) const {
-  const Attention& l = *layer_;
-  const int64_t end = length_ + rows, base = end - int64_t(parents.size());
+// Those of the `rows` rows before `end`.
+KvCache::Sight* KvCache::sights(Arena& arena, const Attention& l, int64_t end, int rows, Parents parents) const {
+  const int64_t branching = parents.size(), base = end - branching;
+  require(!branching || (l.causal && branching >= rows && base >= first_held_),
+          "a tree must be causal, hold the new rows, and fit in the cache");
+  check_parents(parents);
   Sight* made = arena.take<Sight>(rows);
-  for (int64_t slot = length_; slot < end; ++slot) {
-    Sight& sight = made[slot - length_] = {slot, 0, slot + 1, slot + 1, nullptr};
+  for (int64_t slot = end - rows; slot < end; ++slot) {
+    Sight& sight = made[slot - (end - rows)] = {slot, 0, slot + 1, slot + 1, nullptr};
     if (!parents.empty()) {
       int depth = 0;
       for (int row = int(slot - base); row >= 0; row = parents[row]) ++depth;
@@ -179,29 +188,70 @@ KvCache::Sight* KvCache::sights(Arena& arena, int rows, Parents parents) const {
       sight.direct = sight.end = l.window ? std::min(end, slot + l.window) : end;
     }
     if (l.window) sight.begin = std::max<int64_t>(0, sight.position - l.window + 1);
+    require(sight.begin >= first_held_, "a query would see rows that the cache has forgotten");
   }
   return made;
+}
+
+// One row's.
+void KvCache::place_queries(const Engine& engine, const Attention& l, const float* turns, const float* q,
+                            float* placed) const {
+  for (int head = 0; head < l.heads; ++head) {
+    float* to = placed + size_t(head) * l.size;
+    place(engine, l, l.query_norm, turns, q + size_t(head) * (l.query_width() / l.heads), to);
+    engine.kernels.blend(l.score_gain / std::sqrt(float(l.size)), to, 0, to, l.size);
+    keys_.rotate(to);
+  }
+}
+
+// From the placed queries to the output. `q` has their gates.
+void KvCache::answer(Engine& engine, const Attention& l, const Sight* sights, int rows, const float* q,
+                     const float* placed, float* out) const {
+  const size_t size = l.size, query_stride = l.query_width() / l.heads;
+  engine.count_bytes((length_ - sights->begin) * (page_bytes() / kPage));
+  attend(engine, l, sights, rows, placed, out);
+  engine.for_rows(int64_t(rows) * l.heads, size, [&](int64_t at) {
+    values_.rotate_back(out + at * size);
+    if (l.gated) engine.kernels.sigmoid_gate(q + at * query_stride + size, out + at * size, l.size);
+    engine.round(out + at * size, size);
+  });
+}
+
+void KvCache::recall(Engine& engine, const Attention& reader, int rows, const float* q, float* out, Parents parents,
+                     std::optional<Vantage> vantage) const {
+  const size_t pairs = reader.frequencies.size(), width = size_t(reader.heads) * reader.size;
+  require(
+      reader.kv_heads == layer_->kv_heads && reader.size == layer_->size && (grids_.empty() || pairs == axes_.size()),
+      "the reader's heads are not the cache's");
+  require(vantage ? parents.empty() && vantage->end >= 1 && vantage->end <= length_ : rows <= length_,
+          "the queries do not fit the cache");
+  Sight* seen = vantage ? engine.arena.take<Sight>(rows) : sights(engine.arena, reader, length_, rows, parents);
+  if (vantage) {
+    std::fill_n(seen, rows, *sights(engine.arena, reader, vantage->end, 1, {}));
+    for (int row = 0; row < rows; ++row) seen[row].position = vantage->position;
+  }
+  float *placed = engine.arena.take<float>(rows * width), *turns = engine.arena.take<float>(rows * 2 * pairs);
+  engine.for_rows(rows, width, [&](int64_t row) {
+    turn(reader, seen[row].position, turns + row * 2 * pairs);
+    place_queries(engine, reader, turns + row * 2 * pairs, q + row * reader.query_width(), placed + row * width);
+  });
+  answer(engine, reader, seen, rows, q, placed, out);
 }
 
 void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, int queries, const float* q, float* out,
                       Parents parents) {
   require(queries >= 0 && queries <= rows, "there are more queries than keys");
-  const int64_t branching = parents.size();
-  require(!branching || (layer_->causal && branching >= rows && branching <= length_ + rows),
-          "a tree must be causal, hold the new rows, and fit in the cache");
-  check_parents(parents);
   const Attention& l = *layer_;
-  const size_t size = l.size, pairs = l.frequencies.size(), width = l.heads * size,
-               query_stride = l.query_width() / l.heads;
+  const size_t size = l.size, pairs = l.frequencies.size(), width = l.heads * size;
+  const Sight* seen = sights(engine.arena, l, length_ + rows, rows, parents);
   own_pages(length_, length_ + rows);
-  const Sight* seen = sights(engine.arena, rows, parents);
 
   float* placed = engine.arena.take<float>(queries * width);
   float* scratch = engine.arena.take<float>(rows * (size + 2 * pairs));
   engine.for_rows(rows, 2 * width, [&](int64_t row) {
     const int64_t slot = length_ + row, query = row - (rows - queries);
     float *vector = scratch + row * (size + 2 * pairs), *turns = vector + size;
-    turn(seen[row].position, turns);
+    turn(l, seen[row].position, turns);
     for (int head = 0; head < l.kv_heads; ++head) {
       const size_t at = (row * l.kv_heads + head) * size;
       place(engine, l, l.key_norm, turns, k + at, vector);
@@ -209,23 +259,10 @@ void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, 
       std::copy_n(v + at, size, vector);
       values_.store(engine.kernels, vector, address(slot, head, true));
     }
-    for (int head = 0; query >= 0 && head < l.heads; ++head) {
-      float* to = placed + query * width + head * size;
-      place(engine, l, l.query_norm, turns, q + (query * l.heads + head) * query_stride, to);
-      engine.kernels.blend(l.score_gain / std::sqrt(float(size)), to, 0, to, l.size);
-      keys_.rotate(to);
-    }
+    if (query >= 0) place_queries(engine, l, turns, q + query * l.query_width(), placed + query * width);
   });
   length_ += rows;
-  if (!queries) return;
-  engine.count_bytes((length_ - seen[rows - queries].begin) * (page_bytes() / kPage));
-
-  attend(engine, seen + rows - queries, queries, placed, out);
-  engine.for_rows(int64_t(queries) * l.heads, size, [&](int64_t at) {
-    values_.rotate_back(out + at * size);
-    if (l.gated) engine.kernels.sigmoid_gate(q + at * query_stride + size, out + at * size, l.size);
-    engine.round(out + at * size, size);
-  });
+  if (queries) answer(engine, l, seen + rows - queries, queries, q, placed, out);
 }
 
 // Scores `keys` keys from `slot` on, for `count` queries from `first` on, into their scores from `place` on.
@@ -243,9 +280,8 @@ void KvCache::score(const Kernels& kernels, const Scratch& scratch, const Querie
 }
 
 // One KV head's page, for all its query heads in `rows` rows. `parts` is [rows, those heads, part size].
-void KvCache::attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head,
+void KvCache::attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head, int group,
                           const Sight* sights, int rows, const Queries& queries, float* parts) const {
-  const int group = layer_->heads / layer_->kv_heads;
   const int64_t origin = page * kPage;
   auto within = [&](int64_t position) { return int(std::clamp<int64_t>(position - origin, 0, kPage)); };
   auto for_branch = [&](const Sight& sight, auto body) {
@@ -300,8 +336,8 @@ void KvCache::attend_page(const Kernels& kernels, const Scratch& scratch, int64_
 }
 
 // Goes through the pages a wave at a time, so that working memory does not grow with the context.
-void KvCache::attend(Engine& engine, const Sight* sights, int rows, const float* queries, float* out) const {
-  const Attention& l = *layer_;
+void KvCache::attend(Engine& engine, const Attention& l, const Sight* sights, int rows, const float* queries,
+                     float* out) const {
   const Kernels& kernels = engine.kernels;
   Arena& arena = engine.arena;
   const int batch = std::min(rows, kRowsAtOnce), threads = engine.pool.threads(), group = l.heads / l.kv_heads;
@@ -317,7 +353,7 @@ void KvCache::attend(Engine& engine, const Sight* sights, int rows, const float*
     if (padded_ > l.size) std::fill_n(scratches[thread].tile, kTile * padded_, 0.0f);
   }
 
-  const Matrix keys = blocks(0, 1, 0, false);
+  const Matrix keys = blocks(first_held_, 1, 0, false);
   const bool quantized = keys_.is_gguf() && engine.quantizes_for(keys);
   const size_t quantized_bytes = quantized ? kernels.quantized_bytes(l.size) : 0;
   const void** heads = arena.take<const void*>(size_t(batch) * l.heads);
@@ -344,7 +380,7 @@ void KvCache::attend(Engine& engine, const Sight* sights, int rows, const float*
         int64_t begin = task % sets * kRowsTogether, end = std::min<int64_t>(count, begin + kRowsTogether);
         while (begin < end && own[begin].last_page() < page) ++begin;
         const int64_t place = (kv_head * count + begin) * group;
-        attend_page(kernels, scratches[thread], page, int(kv_head), own + begin, int(end - begin),
+        attend_page(kernels, scratches[thread], page, int(kv_head), group, own + begin, int(end - begin),
                     {heads + place, quantized}, parts + (page - first) * page_floats + place * part_size_);
       });
 
@@ -372,9 +408,10 @@ void KvCache::attend(Engine& engine, const Sight* sights, int rows, const float*
 void KvCache::read(const Kernels& kernels, float* keys, float* values) const {
   std::vector<float> tile(padded_);
   for (int head = 0; head < layer_->kv_heads; ++head) {
-    for (int64_t position = 0; position < length_; ++position) {
+    for (int64_t position = first_held_; position < length_; ++position) {
       for (const bool of_values : {false, true}) {
-        float* to = (of_values ? values : keys) + (head * length_ + position) * layer_->size;
+        float* to =
+            (of_values ? values : keys) + (head * (length_ - first_held_) + position - first_held_) * layer_->size;
         Matrix row = floats(kernels, position, 1, head, of_values, tile.data());
         row.columns = layer_->size;
         kernels.decode_row(row, 0, to);

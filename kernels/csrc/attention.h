@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "kv_format.h"
 #include "tree.h"
 
@@ -27,6 +29,11 @@ struct Grid {
   int64_t end() const { return start + height * width; }
 };
 
+// Queries that are not those of a cache's rows. All see the rows before `end`, and are rotated for `position`.
+struct Vantage {
+  int64_t end, position;
+};
+
 // One sequence's keys and values, in pages, so that growing copies nothing. A query attends to each
 // page separately and the parts are merged in order: its result depends on its position alone.
 // A copy of a cache shares its pages until either writes to one.
@@ -36,6 +43,9 @@ class KvCache {
   const Attention& layer() const { return *layer_; }
   int64_t length() const { return length_; }
   void truncate(int64_t length);
+  // Frees the pages whose rows are all before that one. Nothing may attend to them again.
+  void forget(int64_t before);
+  int64_t first_held() const { return first_held_; }
   // Moves a path through the rows from `start` on to their front.
   void gather(int64_t start, Path path);
   // Says where the sequence's images are, those to come too, and which axis each rotated pair follows in them.
@@ -47,7 +57,10 @@ class KvCache {
   // cache's last rows, the new ones among them. A row of a tree gets the bits that its path alone would give.
   void forward(Engine& engine, int rows, const float* k, const float* v, int queries, const float* q, float* out,
                Parents parents = {});
-  // Both [kv heads, length, size].
+  // Attends with another layer's queries, and adds nothing. Without a vantage, they are those of the last `rows` rows.
+  void recall(Engine& engine, const Attention& reader, int rows, const float* q, float* out, Parents parents,
+              std::optional<Vantage> vantage) const;
+  // Both [kv heads, rows that it holds, size].
   void read(const Kernels& kernels, float* keys, float* values) const;
 
  private:
@@ -59,19 +72,23 @@ class KvCache {
   uint8_t* address(int64_t position, int kv_head, bool values) const;
   Matrix floats(const Kernels& kernels, int64_t position, int count, int kv_head, bool values, float* tile) const;
   Matrix blocks(int64_t position, int count, int kv_head, bool values) const;
-  void turn(int64_t position, float* turns) const;
+  void turn(const Attention& l, int64_t position, float* turns) const;
   void own_pages(int64_t begin, int64_t end);
-  Sight* sights(Arena& arena, int rows, Parents parents) const;
+  Sight* sights(Arena& arena, const Attention& l, int64_t end, int rows, Parents parents) const;
+  void place_queries(const Engine& engine, const Attention& l, const float* turns, const float* q, float* placed) const;
+  void answer(Engine& engine, const Attention& l, const Sight* sights, int rows, const float* q, const float* placed,
+              float* out) const;
   void score(const Kernels& kernels, const Scratch& scratch, const Queries& queries, int kv_head, int64_t slot,
              int keys, int first, int count, int place) const;
-  void attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head, const Sight* sights,
-                   int rows, const Queries& queries, float* parts) const;
-  void attend(Engine& engine, const Sight* sights, int rows, const float* queries, float* out) const;
+  void attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head, int group,
+                   const Sight* sights, int rows, const Queries& queries, float* parts) const;
+  void attend(Engine& engine, const Attention& l, const Sight* sights, int rows, const float* queries,
+              float* out) const;
 
   std::shared_ptr<const Attention> layer_;
   KvFormat keys_, values_;
   int padded_, part_size_;  // a part is a page's mixed values, then its top score and its sum of weights
-  int64_t length_ = 0;
+  int64_t length_ = 0, first_held_ = 0;
   std::vector<Grid> grids_;
   std::vector<int> axes_;
   std::vector<std::shared_ptr<uint8_t[]>> pages_;  // each [kv heads, keys then values, kPage, row bytes]

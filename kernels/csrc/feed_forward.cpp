@@ -22,10 +22,10 @@ struct Hidden {
     input = {up, rows, width};
   }
 
-  void activate(Engine& engine) {
+  void activate(Engine& engine, bool gelu = false) {
     const int width = input.columns;
     engine.for_rows(input.rows, 2 * width, [&](int64_t row) {
-      engine.kernels.silu_gate(gate + row * width, up + row * width, width);
+      (gelu ? engine.kernels.gelu_gate : engine.kernels.silu_gate)(gate + row * width, up + row * width, width);
       engine.round(up + row * width, width);
     });
   }
@@ -40,17 +40,19 @@ void mlp(Engine& engine, Input x, const Mlp& w, float* out) {
   engine.run({engine.product(w.down[0], hidden.input, out, x.rows)});
 }
 
-void moe(Engine& engine, Input x, const Moe& w, float* out, int* chosen, float* shares) {
+void moe(Engine& engine, Input x, const float* router_input, const Moe& w, float* out, int* chosen, float* shares) {
   const int experts = int(w.experts.gate.size()), k = w.choosing.top_k, rows = x.rows, width = x.columns;
   require(w.router.rows == experts && (!w.shared || w.shared->gate.rows == 1), "the router does not fit the experts");
   require(k >= 1 && k <= experts && int64_t(rows) * k < INT32_MAX, "top_k is out of range");
+  require(w.gains.empty() || int(w.gains.size()) == experts, "each expert needs one gain");
   const int pairs = rows * k;  // pair p is rank p % k of row p / k
   Arena& arena = engine.arena;
   Hidden routed(engine, w.experts, experts, pairs, width);
   std::optional<Hidden> shared;
 
   float *logits = arena.take<float>(size_t(rows) * experts), *shared_logits = nullptr;
-  std::vector<Product> products = {engine.product(w.router, x, logits, rows)};
+  Input apart{router_input, rows, width};
+  std::vector<Product> products = {engine.product(w.router, router_input ? apart : x, logits, rows)};
   if (w.shared) {
     shared.emplace(engine, w.shared->mlp, 1, rows, width);
     shared_logits = arena.take<float>(rows);
@@ -84,7 +86,7 @@ void moe(Engine& engine, Input x, const Moe& w, float* out, int* chosen, float* 
   });
   engine.run(products);
   if (shared) shared->activate(engine);
-  routed.activate(engine);
+  routed.activate(engine, w.gelu);
 
   float* results = arena.take<float>(size_t(pairs) * width);
   products.clear();
@@ -94,7 +96,9 @@ void moe(Engine& engine, Input x, const Moe& w, float* out, int* chosen, float* 
         engine.product(w.experts.down[expert], routed.input, results, count, by_expert + first, by_expert + first));
   });
   engine.run(products);
-  add_experts(engine, rows, width, k, shared_logits, shares, results, out);
+  float* weighted = w.gains.empty() ? shares : arena.take<float>(pairs);
+  for (int pair = 0; weighted != shares && pair < pairs; ++pair) weighted[pair] = shares[pair] * w.gains[chosen[pair]];
+  add_experts(engine, rows, width, k, shared_logits, weighted, results, out);
 }
 
 void add_experts(Engine& engine, int rows, int width, int k, const float* shared_logits, const float* shares,

@@ -23,11 +23,15 @@ struct Moe {
   Mlp experts;
   Choosing choosing;
   std::optional<SharedExpert> shared;
+  bool gelu = false;              // the routed experts gate with that, in place of SiLU
+  std::vector<float> gains = {};  // on each expert's result; empty for none
 };
 
 // Both write [x.rows, x.columns]. `chosen` and `shares` get [x.rows, top_k].
 void mlp(Engine& engine, Input x, const Mlp& weights, float* out);
-void moe(Engine& engine, Input x, const Moe& weights, float* out, int* chosen, float* shares);
+// The router reads `router_input`, or if that is null, x.
+void moe(Engine& engine, Input x, const float* router_input, const Moe& weights, float* out, int* chosen,
+         float* shares);
 
 // The last step of `moe`, for a caller that runs the experts itself. `shares` is [rows, k], and `results` has a row
 // for each. `out` holds the shared expert's result, and gets the sum.

@@ -37,6 +37,23 @@ Activations rms_norm(Engine& engine, const Activations& x, std::span<const float
                 [&](int64_t at, float* out) { engine.rms_norm(x.data + at, gamma.data(), eps, out, int(x.columns)); });
 }
 
+Activations norm_runs(Engine& engine, const Activations& x, std::span<const float> gamma, float eps) {
+  const size_t run = checked(gamma.size());
+  require(x.columns % run == 0, "a norm's length does not divide the row's");
+  return by_row(engine, x, [&](int64_t at, float* out) {
+    for (size_t first = 0; first < x.columns; first += run)
+      engine.rms_norm(x.data + at + first, gamma.data(), eps, out + first, int(run));
+  });
+}
+
+Activations columns(Engine& engine, const Activations& x, size_t first, size_t count) {
+  require(first <= x.columns && size_t(checked(count)) <= x.columns - first, "the columns are out of range");
+  Activations out = Activations::make(checked(x.rows), count);
+  engine.for_rows(x.rows, count,
+                  [&](int64_t row) { std::copy_n(x.data + row * x.columns + first, count, out.data + row * count); });
+  return out;
+}
+
 Activations layer_norm(Engine& engine, const Activations& x, std::span<const float> gamma, std::span<const float> beta,
                        float eps) {
   require(gamma.size() == x.columns && beta.size() == x.columns, "a norm has the wrong length");
@@ -82,12 +99,14 @@ Activations mlp(Engine& engine, const Activations& x, const Mlp& weights) {
   return out;
 }
 
-std::vector<Activations> moe(Engine& engine, const Activations& x, const Moe& weights) {
+std::vector<Activations> moe(Engine& engine, const Activations& x, const Activations& router_input,
+                             const Moe& weights) {
   const size_t k = checked(weights.choosing.top_k, weights.router.rows);
   Activations out = Activations::make(x.rows, x.columns);
   Activations experts = Activations::make(x.rows, k), shares = Activations::make(x.rows, k);
   int* chosen = engine.arena.take<int>(x.rows * k);
-  mtp::moe(engine, x.input(), weights, out.data, chosen, shares.data);
+  const float* apart = router_input.shaped(x.rows, x.columns) == x.data ? nullptr : router_input.data;
+  mtp::moe(engine, x.input(), apart, weights, out.data, chosen, shares.data);
   std::copy_n(chosen, x.rows * k, experts.data);
   return {out, experts, shares};
 }
@@ -110,6 +129,14 @@ Activations attention(Engine& engine, KvCache& cache, const Activations& q, cons
   Activations out = Activations::make(q.rows, size_t(l.heads) * l.size);
   cache.forward(engine, int(rows), k.shaped(rows, width), v.shaped(rows, width), int(q.rows), queries, out.data,
                 parents);
+  return out;
+}
+
+Activations recall(Engine& engine, const Attention& reader, const KvCache& cache, const Activations& q, Parents parents,
+                   std::optional<Vantage> vantage) {
+  const int rows = checked(q.rows);
+  Activations out = Activations::make(rows, size_t(reader.heads) * reader.size);
+  cache.recall(engine, reader, rows, q.shaped(rows, reader.query_width()), out.data, parents, vantage);
   return out;
 }
 

@@ -51,6 +51,9 @@ namespace operations {
 Activations add(Engine& engine, const Activations& x, const Activations& y);  // y may be a single row
 Activations scale(Engine& engine, const Activations& x, float factor);
 Activations rms_norm(Engine& engine, const Activations& x, std::span<const float> gamma, float eps);
+// Norms each run of as many columns as `gamma` has.
+Activations norm_runs(Engine& engine, const Activations& x, std::span<const float> gamma, float eps);
+Activations columns(Engine& engine, const Activations& x, size_t first, size_t count);
 Activations layer_norm(Engine& engine, const Activations& x, std::span<const float> gamma, std::span<const float> beta,
                        float eps);
 Activations gelu(Engine& engine, const Activations& x, bool exact);
@@ -59,12 +62,14 @@ std::vector<Activations> project(Engine& engine, const Activations& x, const std
                                  bool round);
 Activations mlp(Engine& engine, const Activations& x, const Mlp& weights);
 // The result, each row's experts (as floats) and their shares.
-std::vector<Activations> moe(Engine& engine, const Activations& x, const Moe& weights);
+std::vector<Activations> moe(Engine& engine, const Activations& x, const Activations& router_input, const Moe& weights);
 Activations gated_delta(Engine& engine, GatedDeltaState& state, const Activations& qkv, const Activations& z,
                         const Activations& a, const Activations& b, bool speculative, Parents parents);
 // `q` may have no rows.
 Activations attention(Engine& engine, KvCache& cache, const Activations& q, const Activations& k, const Activations& v,
                       Parents parents);
+Activations recall(Engine& engine, const Attention& reader, const KvCache& cache, const Activations& q, Parents parents,
+                   std::optional<Vantage> vantage);
 
 }  // namespace operations
 }  // namespace mtp

@@ -112,6 +112,13 @@ class Moe(NamedTuple):
     # experts and those to which the other rows give the largest shares, and those rows choose again among them.
     budgets: tuple[tuple[int, int], ...] = ()
     preferred: tuple[int, ...] = ()  # experts that rank before all others
+    gelu: bool = False  # the routed experts are as in `gelu_mlp`
+    gains: Handle | None = None  # on each expert's result, from `gamma`; the shares that are reported lack them
+    router_input: Array | None = None  # what the router reads in this pass, if not what the experts do
+
+    def routed_by(self, x: Array) -> Array:
+        """What the router reads when the experts read `x`."""
+        return x if self.router_input is None else self.router_input
 
     def blocks(self, rows: int) -> list[tuple[slice, int]]:
         """Each block's rows, and its budget."""
@@ -123,6 +130,13 @@ class Mixture(NamedTuple):
     output: Array
     experts: Array  # [rows, top_k], of any type of number
     shares: Array
+
+
+class Vantage(NamedTuple):
+    """The place of queries that are not those of a cache's rows."""
+
+    end: int  # each sees what the row before this one would
+    position: int  # for RoPE
 
 
 class LayerState(Protocol):
@@ -146,6 +160,9 @@ class KvCache(LayerState, Protocol):
     def length(self) -> int: ...
 
     def truncate(self, length: int) -> None: ...
+
+    def forget(self, before: int) -> None:
+        """May free the rows before that one, to which nothing will attend again."""
 
     def lay_out(self, grids: Sequence[Grid], axes: Sequence[int]) -> None:
         """Says where the sequence's images are, those to come too, and which axis each rotated pair follows in them.
@@ -245,7 +262,7 @@ class Ops(ABC):
 
     @abstractmethod
     def read_state(self, state: GatedDeltaState | KvCache) -> tuple[Floats, Floats]:
-        """S [value heads, key size, value size] and the conv window; or K and V [heads, length, size]."""
+        """S [value heads, key size, value size] and the conv window; or K and V [heads, rows held, size]."""
 
     # Scheduling, which only a lazy back end needs.
 
@@ -285,6 +302,13 @@ class Ops(ABC):
     @abstractmethod
     def rms_norm(self, x: Array, gamma: Handle, eps: float) -> Array: ...
 
+    def norm_runs(self, x: Array, gamma: Handle, eps: float) -> Array:
+        """`rms_norm` of each run of as many columns as `gamma` has."""
+        return self.rms_norm(x.reshape(x.shape[0], -1, gamma.shape[0]), gamma, eps).reshape(x.shape)
+
+    def columns(self, x: Array, first: int, count: int) -> Array:
+        return x[:, first : first + count]
+
     def add_norm(self, x: Array, delta: Array, gamma: Handle, eps: float) -> tuple[Array, Array]:
         """x + delta, and its norm."""
         total = self.add(x, delta)
@@ -317,6 +341,21 @@ class Ops(ABC):
     def argmax(self, x: Array, weight: Handle) -> Array:
         """Each row's best token, lowest id on a tie, or -1 if any of its logits is not finite."""
 
+    def some_logits(self, x: Array, weight: Handle, tokens: Array) -> Array:
+        """`logits` of one row, for those tokens alone. They ascend."""
+        return x @ self.embed(weight, tokens).T
+
+    def soft_cap(self, logits: Array, cap: float) -> Array:
+        """cap * tanh(logits / cap) in float32, and NaN where a logit is not finite. It may overwrite the logits."""
+        if not np.isfinite(logits.sum()):
+            logits[~np.isfinite(logits)] = np.nan
+        np.tanh(np.multiply(logits, np.float32(1 / cap), out=logits), out=logits)
+        return np.multiply(logits, np.float32(cap), out=logits)
+
+    def best(self, logits: Array) -> Array:
+        """As `argmax`, from the logits."""
+        return np.where(np.isfinite(logits).all(-1), logits.argmax(-1), -1).astype(np.int32)
+
     def shortlist(self, weight: Handle, rows: int) -> Shortlist | None:
         """A cheap stand-in for `logits` that may miss the best token; None if the back end has none."""
         return None
@@ -324,12 +363,20 @@ class Ops(ABC):
     @abstractmethod
     def mlp(self, x: Array, weights: Mlp) -> Array: ...
 
+    def gelu_mlp(self, x: Array, weights: Mlp) -> Array:
+        """`mlp`, with tanh-GELU for SiLU."""
+        return self.linear(self.gelu_gate(*self.project(x, weights[:2])), weights.down)
+
     @abstractmethod
     def moe(self, x: Array, weights: Moe) -> Mixture: ...
 
     def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
         """The first step of `moe`: each row's experts, on the host, and their shares. Both are [rows, top_k]."""
         raise NotImplementedError
+
+    def weighted(self, weights: Moe, experts: Array, shares: Array) -> Array:
+        """The shares that `mix_experts` takes: times those experts' gains, if there are any."""
+        return shares if weights.gains is None else (shares * weights.gains[experts]).astype(shares.dtype)
 
     def mix_experts(self, x: Array, weights: Moe, shared: Array | None, shares: Array, results: Array) -> Array:
         """The last step of `moe`. `results` has a row for each of `shares`; `shared` is any shared expert's."""
@@ -347,3 +394,10 @@ class Ops(ABC):
 
         A tree is of the cache's last rows: the new ones, and any speculative ones before them.
         """
+
+    def recall(self, layer: Handle, cache: Any, q: Array, view: Tree | Vantage | None = None) -> Array:
+        """`attention` by one layer's queries to another's cache, to which it adds nothing.
+
+        Without a vantage, the queries are those of the cache's last rows.
+        """
+        raise NotImplementedError

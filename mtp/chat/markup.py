@@ -1,7 +1,7 @@
 """Tells a reply's markup (its calls, and tags that have strayed) from its prose, which may mention tags."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .calls import CALL, CALLED, FUNCTION, Call, Ending, Schemas, Unfinished, read_call
@@ -12,10 +12,29 @@ _EMPTY_CALL = re.compile(r"(?:<tool_call>\s*)+(?:</tool_call>|\Z)")
 _FENCE = re.compile(r"^ *```", re.MULTILINE)
 
 
+class Tags(NamedTuple):
+    """What opens and closes a model's reasoning, and a call."""
+
+    think: str
+    thought: str
+    call: str
+    called: str
+
+
+QWEN = Tags(THINK, THOUGHT, CALL, CALLED)
+
+
 class Piece(NamedTuple):
     text: str
     markup: bool = False
     call: Call | None = None
+
+
+def settled(text: str, markers: Sequence[str]) -> str:
+    """The text without the longest end that could grow into a marker."""
+    earliest = max(0, len(text) - max(map(len, markers), default=0) + 1)
+    begun = (at for at in range(earliest, len(text)) if any(marker.startswith(text[at:]) for marker in markers))
+    return text[: next(begun, None)]
 
 
 def is_fenced(text: str, at: int) -> bool:

@@ -1,11 +1,13 @@
 """Splits a reply into reasoning, text and tool calls as it arrives. The result does not depend on how it is cut."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
-from .calls import CALL, CALLED, Call, Ending, Schemas
-from .markup import THINK, THOUGHT, Markup, is_fenced
+from .calls import Call, Ending, Schemas
+from .gemma import GEMMA, Channels, GemmaMarkup
+from .markup import QWEN, THINK, THOUGHT, Markup, Tags, is_fenced, settled
 
 
 class Text(NamedTuple):
@@ -14,13 +16,6 @@ class Text(NamedTuple):
 
 
 Part = Text | Call
-
-
-def _settled(text: str, markers: Sequence[str]) -> str:
-    """The text without the longest end that could grow into a marker."""
-    earliest = max(0, len(text) - max(map(len, markers), default=0) + 1)
-    begun = (at for at in range(earliest, len(text)) if any(marker.startswith(text[at:]) for marker in markers))
-    return text[: next(begun, None)]
 
 
 def _closes(text: str, at: int, ending: Ending) -> bool | None:
@@ -83,17 +78,17 @@ class _Reasoning:
                 return tag.start(), True
             doubts += [tag.start()] * (closes is None)
         if ending is Ending.MORE:
-            return doubts[0] if doubts else len(_settled(self._text, [THOUGHT])), False
+            return doubts[0] if doubts else len(settled(self._text, [THOUGHT])), False
         return (doubts[-1], True) if doubts else (len(self._text), False)
 
 
 class _Thoughts:
     """The reasoning's text, and the calls in it. Those that it ends with are taken out of the text."""
 
-    def __init__(self, schemas: Schemas | None) -> None:
+    def __init__(self, new_markup: Callable[[], Markup | GemmaMarkup]) -> None:
         self.calls: list[Call] = []
         self.last_calls: list[Call] = []  # with no prose after them
-        self._schemas, self._markup, self._held = schemas, Markup(schemas), ""
+        self._new_markup, self._markup, self._held = new_markup, new_markup(), ""
 
     def feed(self, text: str, ending: Ending) -> str:
         shown = ""
@@ -107,7 +102,7 @@ class _Thoughts:
                 shown, self._held, self.last_calls = shown + prose, self._held[len(prose) :], []
         if ending is not Ending.MORE:
             shown += "" if self.last_calls else self._held.rstrip()
-            self._markup, self._held = Markup(self._schemas), ""
+            self._markup, self._held = self._new_markup(), ""
         return shown
 
 
@@ -123,7 +118,7 @@ class _Stops:
         if found := [(at + len(stop), at) for stop in self._stops if (at := held.find(stop)) >= 0]:
             self.hit = True
             return held[: min(found)[1]]
-        shown = held if final else _settled(held, self._stops)
+        shown = held if final else settled(held, self._stops)
         self._held = held[len(shown) :]
         return shown
 
@@ -131,8 +126,8 @@ class _Stops:
 class _Answer:
     """The answer's prose and calls. Of the white space around markup, one run stays if prose is on both sides."""
 
-    def __init__(self, schemas: Schemas | None, holds_space: bool) -> None:
-        self._markup, self._holds_space = Markup(schemas), holds_space  # else a stop string of spaces is seen at once
+    def __init__(self, markup: Markup | GemmaMarkup, holds_space: bool) -> None:
+        self._markup, self._holds_space = markup, holds_space  # else a stop string of spaces is seen at once
         self._space = ""
         self._begun = self._after_markup = self._spaced = False
 
@@ -160,16 +155,18 @@ class Dialect(NamedTuple):
     schemas: Schemas | None = None
     stops: Sequence[str] = ()  # they apply to the answer's prose, not to reasoning or calls
     one_call: bool = False
+    tags: Tags = QWEN
 
 
 class Parser:
     def __init__(self, dialect: Dialect) -> None:
         self.ended = False  # by a stop string, or by the one call allowed
-        schemas = None if CALL in dialect.stops else dialect.schemas
-        self._one_call = dialect.one_call or CALLED in dialect.stops
-        self._reasoning = _Reasoning(dialect.reasoning) if dialect.chat else None
-        self._thoughts, self._stops = _Thoughts(schemas), _Stops(dialect.stops)
-        self._answer = _Answer(schemas, holds_space=bool(schemas) or not dialect.stops)
+        schemas, is_gemmas = None if dialect.tags.call in dialect.stops else dialect.schemas, dialect.tags == GEMMA
+        new_markup = partial(GemmaMarkup if is_gemmas else Markup, schemas)
+        self._one_call = dialect.one_call or dialect.tags.called in dialect.stops
+        self._reasoning = (Channels if is_gemmas else _Reasoning)(dialect.reasoning) if dialect.chat else None
+        self._thoughts, self._stops = _Thoughts(new_markup), _Stops(dialect.stops)
+        self._answer = _Answer(new_markup(), holds_space=bool(schemas) or not dialect.stops)
         self._spoke = self._called = False
 
     @property
@@ -185,9 +182,14 @@ class Parser:
         if self._reasoning is None:
             parts += self._answered([text], final)
         else:
-            for section, following in self._reasoning.feed(text, ending):
+            sections = list(self._reasoning.feed(text, ending))
+            for number, (section, following) in enumerate(sections, 1):
+                if self.ended:
+                    break
                 if following:
                     parts.append(Text("reasoning", self._thoughts.feed(section, following)))
+                elif number < len(sections):
+                    parts += self._answered(self._answer.feed(section, Ending.MORE), False)
                 else:
                     parts += self._answered(self._answer.feed(section, ending), final)
         if (final or self.ended) and not self._called:

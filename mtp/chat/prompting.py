@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from mtp_kernels.errors import MtpError
 from mtp_runtime.tokenizer import Tokenizer
 
+from .gemma import CHANNEL_NAME, GEMMA
 from .markup import THINK
 
 _WORTH_A_SNAPSHOT = 16  # tokens since the one before
@@ -42,4 +43,4 @@ def chat_prompt(
     borders = [0]
     for length in sorted(shared):
         borders += [length] * (length - borders[-1] >= _WORTH_A_SNAPSHOT)
-    return ChatPrompt(ids, borders[1:], text.rstrip().endswith(THINK))
+    return ChatPrompt(ids, borders[1:], text.rstrip().endswith((THINK, GEMMA.think + CHANNEL_NAME)))

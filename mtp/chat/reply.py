@@ -6,6 +6,7 @@ from mtp_runtime.tokenizer import Detokenizer, Tokenizer
 
 from ..engine.generation import Generation
 from .calls import Call
+from .gemma import tags_of
 from .parser import Dialect, Parser, Part
 
 
@@ -14,7 +15,11 @@ class Reply:
         self.generation = generation
         self.tokens = self.reasoning_tokens = 0  # a stop string can end the reply inside a round's tokens
         self.finish_reason: str | None = None  # "stop", "length" or "tool_calls"
-        self._text, self._parser, self._called = Detokenizer(tokenizer), Parser(dialect), False
+        self._text, self._parser, self._called = (
+            Detokenizer(tokenizer),
+            Parser(dialect._replace(tags=tags_of(tokenizer))),
+            False,
+        )
 
     def read(self) -> Iterator[tuple[int, list[Part]]]:
         """Each token that is new since the last call, by its index in the answer, with the parts that it completes."""

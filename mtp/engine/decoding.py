@@ -133,7 +133,7 @@ class Decoding:
     def _show(self, hidden: Hidden, following: Sequence[int]) -> None:
         self.context.tokens += following
         if self.drafter:
-            self.context.rows = hidden
+            self.context.rows = hidden._replace(state=self.state)
             self.drafter.observe(self.context)
 
     def prefill(

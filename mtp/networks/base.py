@@ -13,7 +13,8 @@ from mtp_kernels.trees import Tree
 from mtp_kernels.weights import Floats
 from mtp_runtime.checkpoint import HeadWeights
 from mtp_runtime.config import ModelConfig
-from mtp_runtime.layers import Decoder, Hidden, Layer
+from mtp_runtime.layer_kinds import Layer
+from mtp_runtime.layers import Decoder, Hidden
 from mtp_runtime.savings import Savings
 from mtp_runtime.schema import floats
 from mtp_runtime.state import State
@@ -36,7 +37,7 @@ class Trunk(Protocol):
 class Network:
     """A head on its target's back end."""
 
-    layer_class = Layer
+    layer_class: type[Layer] | None = None  # in place of its recipe's
     is_cheap = False  # its drafts come from a shortlist
 
     def __init__(self, target: Trunk, weights: HeadWeights) -> None:

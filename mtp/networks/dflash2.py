@@ -11,7 +11,8 @@ from mtp_kernels.weights import Floats, parts
 from mtp_runtime.checkpoint import HeadWeights
 from mtp_runtime.config import ModelConfig
 from mtp_runtime.head_kinds.dflash2 import DFlash2Design
-from mtp_runtime.layers import Attention, Layer
+from mtp_runtime.layer_kinds import Layer
+from mtp_runtime.mixers import Attention
 from mtp_runtime.savings import Savings
 from mtp_runtime.schema import Tensors, floats
 

@@ -43,7 +43,7 @@ def _parts(schema: Any) -> int:
     return count
 
 
-def _check_size(schemas: Sequence[Any]) -> None:
+def check_size(schemas: Sequence[Any]) -> None:
     if len(json.dumps(schemas, ensure_ascii=False)) > MOST_CHARACTERS:
         raise MtpError(f"the schemas to enforce are over {MOST_CHARACTERS:,} characters; shorten them")
     parts = list(map(_parts, schemas))
@@ -54,16 +54,43 @@ def _check_size(schemas: Sequence[Any]) -> None:
         )
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _json(schema: Mapping[str, Any]) -> str:
+def json_rule(schema: Mapping[str, Any]) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT}, ensure_ascii=False)
 
 
-def _plain(schema: Any) -> dict[str, Any]:
+def without_remarks(schema: Any) -> dict[str, Any]:
     return {key: value for key, value in schema.items() if key not in _REMARKS} if isinstance(schema, dict) else {}
+
+
+def resolved(schema: Any, root: Mapping[str, Any]) -> dict[str, Any]:
+    """A schema without its remarks, or if it only refers to one of the root's definitions, that one."""
+    named = {f"#/{key}/{name}": each for key, group in _definitions(root).items() for name, each in group.items()}
+    plain = without_remarks(schema)
+    return without_remarks(named.get(str(plain["$ref"]))) if plain.keys() == {"$ref"} else plain
+
+
+def _definitions(root: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: root[key] for key in _DEFINITIONS if isinstance(root.get(key), dict)}
+
+
+def listed_properties(schema: Mapping[str, Any]) -> dict[str, Any] | None:
+    """An object's properties, if its schema asks for no more than those, and that some of them be there."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        return None
+    known = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+    is_all = not without_remarks(schema).keys() - known
+    return properties if is_all and all(isinstance(key, str) and key in properties for key in required) else None
+
+
+def call_schemas(form: Form) -> dict[str, dict[str, Any]]:
+    """The schema of each function's arguments."""
+    nothing = {"properties": {}, "additionalProperties": False}
+    return {name: (parameters or nothing) | {"type": "object"} for name, parameters in form.tools.items()}
 
 
 def _is_word(text: Any) -> bool:
@@ -72,49 +99,64 @@ def _is_word(text: Any) -> bool:
 
 def _value(schema: Any, root: Mapping[str, Any]) -> str | None:
     """An argument in the XML form, with its closing tag. None if that form cannot be held to its schema."""
-    definitions = {key: root[key] for key in _DEFINITIONS if isinstance(root.get(key), dict)}
-    named = {f"#/{key}/{name}": each for key, group in definitions.items() for name, each in group.items()}
-    plain, closing = _plain(schema), r' "\n</parameter>\n"'
-    plain = _plain(named.get(str(plain["$ref"]))) if plain.keys() == {"$ref"} else plain
+    definitions, plain, closing = _definitions(root), resolved(schema, root), r' "\n</parameter>\n"'
     text, nothing = {"type": "string"}, {"type": "null"}
     if plain in (text, {"type": ["string", "null"]}, {"anyOf": [text, nothing]}):
         return "VALUE"
     if plain.keys() == {"type", "enum"} and plain["type"] == "string" and isinstance(words := plain["enum"], list):
-        return f"({' | '.join(map(_quoted, words))}){closing}" if words and all(map(_is_word, words)) else None
+        return f"({' | '.join(map(quoted, words))}){closing}" if words and all(map(_is_word, words)) else None
     written = json.dumps([plain, definitions])
     references_hold = written.count('"$ref"') == sum(written.count(f'"$ref": "#/{key}/') for key in definitions)
     if plain.get("type") in ("integer", "number", "boolean", "array", "object") and references_hold:
-        return _json(plain | (definitions if '"$ref"' in json.dumps(plain) else {})) + closing
+        return json_rule(plain | (definitions if '"$ref"' in json.dumps(plain) else {})) + closing
     return None
 
 
 def _xml_call(name: str, schema: Mapping[str, Any]) -> str | None:
     """A call as Qwen3.5 writes one, if its schema asks for nothing that such text cannot be held to."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if not (isinstance(properties, dict) and isinstance(required, list)):
+    if (properties := listed_properties(schema)) is None:
         return None
-    known = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
-    if _plain(schema).keys() - known or not all(isinstance(key, str) and key in properties for key in required):
-        return None
-    steps = [_quoted(f"<function={name}>\n")]
+    required = schema.get("required", [])
+    steps = [quoted(f"<function={name}>\n")]
     for key, each in properties.items():
         if not (_is_word(key) and (value := _value(each, schema))):
             return None
-        opening = _quoted(f"<parameter={key}>\n")
+        opening = quoted(f"<parameter={key}>\n")
         steps.append(f"({opening} {value}){'?' * (key not in required)}")
-    body = " ".join([*steps, _quoted("</function>")])
+    body = " ".join([*steps, quoted("</function>")])
     return body if len(body) <= 4 * len(json.dumps(schema)) + 1000 else None  # definitions are repeated in it
 
 
 def _json_call(name: str, schema: Mapping[str, Any]) -> str:
-    opening = _quoted(f'{{"name": {_quoted(name)}, "arguments":')
-    return f'{opening} " "? {_json(schema)} "}}"'
+    opening = quoted(f'{{"name": {quoted(name)}, "arguments":')
+    return f'{opening} " "? {json_rule(schema)} "}}"'
 
 
 def _calls(form: Form, xml: bool) -> Iterator[str]:
-    for name, parameters in form.tools.items():
-        schema = (parameters or {"properties": {}, "additionalProperties": False}) | {"type": "object"}
+    for name, schema in call_schemas(form).items():
         yield (xml and _xml_call(name, schema)) or _json_call(name, schema)
+
+
+class Productions:
+    """The rules of a grammar that is being written. `tokens` are the markers that no text in a grammar matches."""
+
+    def __init__(self, terminals: str, tokens: Mapping[str, int]) -> None:
+        self.lines, self._tokens = [terminals], tokens
+
+    def marker(self, text: str) -> str:
+        return f"({quoted(text)} | <[{self._tokens[text]}]>)" if text in self._tokens else quoted(text)
+
+    def text_until(self, text: str, terminal: str) -> str:
+        self.lines.append(f"{terminal}: TEXT? {quoted(text)}")
+        return f"({terminal} | TEXT? <[{self._tokens[text]}]>)" if text in self._tokens else terminal
+
+    def grammar(self, form: Form, thought: str, calls: str) -> str:
+        """The whole: that reasoning, then the form's JSON, its free text or those calls."""
+        answers = [json_rule(form.schema)] if form.schema is not None else []
+        answers += ["TEXT?"] * form.free + [calls] * bool(form.tools)
+        # A model that has read the tools' schemas is best left to cut its text into tokens as it likes.
+        options = ['%llguidance {"no_forcing": true}'] if form.tools else []
+        return "\n".join([*options, f"start: {thought} ({' | '.join(answers)})", *self.lines])
 
 
 def reply_grammar(form: Form, tokens: Mapping[str, int], reasoning: bool | None, xml: bool) -> str:
@@ -125,26 +167,11 @@ def reply_grammar(form: Form, tokens: Mapping[str, int], reasoning: bool | None,
         reasoning: Whether the prompt has opened the reasoning; None if the reply may.
         xml: The model writes calls in the XML form, and not as JSON.
     """
-    _check_size([form.schema, *form.tools.values()])
-
-    def marker(text: str) -> str:
-        return f"({_quoted(text)} | <[{tokens[text]}]>)" if text in tokens else _quoted(text)
-
-    def text_until(text: str, terminal: str) -> str:
-        rules.append(f"{terminal}: TEXT? {_quoted(text)}")
-        return f"({terminal} | TEXT? <[{tokens[text]}]>)" if text in tokens else terminal
-
-    rules, answers = [_TERMINALS], []
-    if form.schema is not None:
-        answers.append(_json(form.schema))
-    if form.free:
-        answers.append("TEXT?")
+    check_size([form.schema, *form.tools.values()])
+    rules, calls = Productions(_TERMINALS, tokens), ""
     if form.tools:
-        rules.append(rf'call: "\n" ({" | ".join(_calls(form, xml))}) "\n" {marker(CALLED)}')
-        more = "" if form.one_call else rf' ("\n" {marker(CALL)} call)*'
-        answers.append(f"{text_until(CALL, 'PREAMBLE') if form.free else marker(CALL)} call{more}")
-    thought = "" if reasoning is False else text_until(THOUGHT, "THOUGHT") + r' "\n\n"'
-    start = f"({marker(THINK)} {thought})?" if reasoning is None else thought
-    # A model that has read the tools' schemas is best left to cut its text into tokens as it likes.
-    options = ['%llguidance {"no_forcing": true}'] if form.tools else []
-    return "\n".join([*options, f"start: {start} ({' | '.join(answers)})", *rules])
+        rules.lines.append(rf'call: "\n" ({" | ".join(_calls(form, xml))}) "\n" {rules.marker(CALLED)}')
+        more = "" if form.one_call else rf' ("\n" {rules.marker(CALL)} call)*'
+        calls = f"{rules.text_until(CALL, 'PREAMBLE') if form.free else rules.marker(CALL)} call{more}"
+    thought = "" if reasoning is False else rules.text_until(THOUGHT, "THOUGHT") + r' "\n\n"'
+    return rules.grammar(form, f"({rules.marker(THINK)} {thought})?" if reasoning is None else thought, calls)

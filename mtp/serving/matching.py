@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -11,6 +12,7 @@ from mtp_runtime.checkpoint import Checkpoint
 
 from ..engine.prompts import tokenizer_of
 from ..speculation.constraints import Mask
+from .gemma_grammar import GEMMA_MARKERS, gemma_grammar
 from .grammars import MARKERS, Form, reply_grammar
 
 
@@ -52,7 +54,8 @@ class Compiler:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         tokenizer, self._size = tokenizer_of(checkpoint), checkpoint.config.vocabulary
-        self._xml = "<function=" in (tokenizer.template or "")
+        is_xml = "<function=" in (tokenizer.template or "")
+        self._grammar = gemma_grammar if tokenizer.is_gemmas else partial(reply_grammar, xml=is_xml)
         self._tokens: LLTokenizer | None = None
         self._problem = "it has no stop token"
         if stops := sorted(token for token in checkpoint.stop_ids if token < self._size):
@@ -61,14 +64,14 @@ class Compiler:
                 self._tokens = LLTokenizer(tokenizer.backend.to_str(), size, stops)
             except ValueError as error:  # requests without a grammar are still served
                 self._problem = str(error)[:200]
-        self._markers = {text: tokenizer.backend.token_to_id(text) for text in MARKERS}
+        self._markers = {text: tokenizer.backend.token_to_id(text) for text in (*MARKERS, *GEMMA_MARKERS)}
 
     def matcher(self, form: Form, reasoning: bool | None) -> Matcher:
         """One at the start of a reply. See `reply_grammar` for `reasoning`."""
         if (tokens := self._tokens) is None:
             raise MtpError(f"a grammar cannot be used with this model's tokenizer ({self._problem}); leave it out")
         special = {text: t for text, t in self._markers.items() if t is not None and tokens.is_special_token(t)}
-        grammar, limits = reply_grammar(form, special, reasoning, self._xml), LLParserLimits(verbose_errors=False)
+        grammar, limits = self._grammar(form, special, reasoning), LLParserLimits(verbose_errors=False)
         matcher = Matcher(LLMatcher(tokens, grammar, log_level=0, limits=limits), self._size)
         matcher.permitted(())  # so that a schema which cannot be enforced is refused before the prefill
         return matcher

@@ -9,7 +9,7 @@ from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.tokenizer import PromptTooLong
 
-from ..chat.markup import THINK, THOUGHT
+from ..chat.gemma import tags_of
 from ..chat.parser import Dialect
 from ..chat.prompting import UNSETTLED, ChatPrompt, chat_prompt
 from ..engine.prompts import tokenizer_of
@@ -176,8 +176,10 @@ class RequestReader:
 
     def _reasoning(self, prompt: ChatPrompt) -> bool | None:
         """Whether the prompt has opened the reasoning. None if it leaves that to a model that can."""
-        closed = self._tokenizer.decode(prompt.ids[-16:]).rstrip().endswith(THOUGHT)
-        return prompt.reasoning if prompt.reasoning or closed or THINK not in (self._tokenizer.template or "") else None
+        tags = tags_of(self._tokenizer)
+        closed = self._tokenizer.decode(prompt.ids[-16:]).rstrip().endswith(tags.thought)
+        can_open = tags.think in (self._tokenizer.template or "")
+        return prompt.reasoning if prompt.reasoning or closed or not can_open else None
 
     def _chat(self, body: ChatBody) -> list[ChoiceRequest]:
         if body.top_logprobs and not body.logprobs:

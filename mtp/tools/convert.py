@@ -1,14 +1,21 @@
 """What `mtp convert` does with each mix of flags."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_kernels.weights import AFFINE_BITS, AFFINE_GROUPS, parts
+from mtp_runtime.checkpoint import HeadWeights
 from mtp_runtime.files import refuse_existing
+from mtp_runtime.head_kinds.assistant import AssistantDesign
 from mtp_runtime.read.drafter_folder import open_drafter
+from mtp_runtime.read.gguf_names import is_gguf
 from mtp_runtime.read.opening import holds_drafter, locate, open_checkpoint
+from mtp_runtime.tokenizer import Tokenizer, folder_tokenizer
+from mtp_runtime.write.assistant import place_beside, write_assistant
 from mtp_runtime.write.drafter_folder import write_drafter
 from mtp_runtime.write.mlx_folder import write_mlx
 from mtp_runtime.write.siblings import Progress, write_sibling
@@ -16,22 +23,43 @@ from mtp_runtime.write.siblings import Progress, write_sibling
 from ..model import parse_dtype, resolve
 
 
+def _only_a_head(source: object) -> MtpError:
+    return MtpError(f"{source} holds only a head, which stays in its own layout; give only --bits or --dtype")
+
+
 def _one_of(flag: str, value: object, allowed: tuple[object, ...], layout: str = "") -> None:
     if value is not None and value not in allowed:
         raise MtpError(f"{flag} must be {' or '.join(map(str, allowed))}{layout and f' for {layout}'}, not {value}")
 
 
+def _opened_drafter(source: Path) -> tuple[HeadWeights, Callable[[], Tokenizer | None]]:
+    """The head, and what opens any tokenizer that it has."""
+    if not is_gguf(source):
+        return (head := open_drafter(source, None)), partial(folder_tokenizer, head.file.parent)
+    from mtp_runtime.read.gguf_assistant import open_gguf_assistant
+    from mtp_runtime.read.gguf_file import read_gguf
+    from mtp_runtime.read.gguf_tokenizer import gguf_tokenizer
+
+    return open_gguf_assistant(source, None), lambda: gguf_tokenizer(read_gguf(source).values, source)
+
+
 def _convert_drafter(
-    source: Path, target: Path, dtype: str | None, bits: int | None, group: int | None, progress: Progress
+    source: Path, target: Path, layout: str, dtype: str | None, bits: int | None, group: int | None, progress: Progress
 ) -> dict[str, Any]:
-    head = open_drafter(source, None)
+    head, open_tokenizer = _opened_drafter(source)
     for warning in head.warnings:
         warnings.warn(warning, MtpWarning, stacklevel=3)
     fc = parts(head.tensors["fc"])[0]
     stored = fc.data if fc.is_float else fc.biases  # FP8 and MLX's float modes have no type of their own
     dtype = dtype or ("bfloat16" if stored is None else stored.dtype.name)
-    write_drafter(head, target, dtype, bits or 0, group or 64, progress)
-    return {"path": str(target), "format": "mlx", "dtype": dtype, "bits": bits, "has_head": True}
+    if isinstance(head.design, AssistantDesign):
+        tokenizer = open_tokenizer() if layout == "gguf" else None
+        write_assistant(head, target, layout, dtype, bits or 0, group or 64, tokenizer, progress)
+    elif layout == "gguf":
+        raise _only_a_head(source)
+    else:
+        write_drafter(head, target, dtype, bits or 0, group or 64, progress)
+    return {"path": str(target), "format": layout, "dtype": dtype, "bits": bits, "has_head": True}
 
 
 def convert(
@@ -57,9 +85,9 @@ def convert(
     refuse_existing(target)
 
     if holds_drafter(resolve(source)):
-        if layout == "gguf" or head or head_norms != "auto" or not (dtype or bits or layout):
-            raise MtpError(f"{source} holds only a head, which stays in its own layout; give only --bits or --dtype")
-        return _convert_drafter(locate(resolve(source), "head"), target, dtype, bits, group, progress)
+        if head or head_norms != "auto" or not (dtype or bits or layout):
+            raise _only_a_head(source)
+        return _convert_drafter(locate(resolve(source), "head"), target, layout or "mlx", dtype, bits, group, progress)
 
     if layout is None and bits is None:
         if dtype != "float16" or head or head_norms != "auto":
@@ -72,6 +100,10 @@ def convert(
         return {"path": str(target), "format": "sibling", "dtype": dtype, **counts}
 
     checkpoint = open_checkpoint(resolve(source), head and resolve(head), head_norms)
+    assistant = checkpoint.head if checkpoint.head and isinstance(checkpoint.head.design, AssistantDesign) else None
+    if assistant:  # it goes into a file of its own
+        refuse_existing(beside := place_beside(target, layout or "mlx"))
+        checkpoint.head = None
     if checkpoint.head and checkpoint.head.design:
         raise MtpError(f"a model cannot hold a {checkpoint.head.design.title} head; convert that folder on its own")
     if checkpoint.head and not checkpoint.config.recipe.holds_head:  # mlx-lm and llama.cpp would refuse the result
@@ -92,10 +124,14 @@ def convert(
         write_gguf(checkpoint, target, dtype, bits or 0, progress)
     else:
         write_mlx(checkpoint, target, dtype, bits or 0, group or 64, progress)
+    if assistant:
+        write_assistant(
+            assistant, beside, layout or "mlx", dtype, bits or 0, group or 64, checkpoint.tokenizer, progress
+        )
     return {
         "path": str(target),
         "format": layout or "mlx",
         "dtype": dtype,
         "bits": bits,
-        "has_head": bool(checkpoint.head),
+        "has_head": bool(checkpoint.head or assistant),
     }

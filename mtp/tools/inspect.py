@@ -14,6 +14,7 @@ from ..model import notices, resolve_savings
 # The first marker that a tensor's name holds gives its group.
 _GROUPS = {
     "mtp.": "head",
+    "per_layer": "per-layer inputs",
     "embed_tokens": "embedding",
     "lm_head": "lm_head",
     "linear_attn": "gated delta",
@@ -84,6 +85,9 @@ def describe(
         "synthetic": checkpoint.synthetic,
         "layers": len(config.recurrent),
         "gated_delta_layers": sum(config.recurrent),
+        "sliding_layers": sum(bool(sight.window) for sight in config.sights),
+        "window": config.window or None,
+        "shared_kv_layers": config.shared_kv_layers,
         "experts": config.moe.experts if config.moe else 0,
         "experts_per_token": config.moe.top_k if config.moe else 0,
         "vocabulary": config.vocabulary,
@@ -114,6 +118,9 @@ def describe(
 def report_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
     size = footprint.size_text
     layers = f"{report['layers']} layers ({report['gated_delta_layers']} Gated DeltaNet)"
+    if report["window"]:
+        shared = f", {report['shared_kv_layers']} share KV" * bool(report["shared_kv_layers"])
+        layers = f"{report['layers']} layers ({report['sliding_layers']} slide over {report['window']} tokens{shared})"
     experts = f", {report['experts_per_token']} of {report['experts']} experts per token" if report["experts"] else ""
     head = norms = ""
     if design := report["head_design"]:

@@ -11,6 +11,7 @@ from mtp_kernels.errors import MtpError
 from mtp_kernels.ops import Ids
 from mtp_kernels.weights import Floats
 from mtp_runtime.checkpoint import HeadWeights, Wiring
+from mtp_runtime.head_kinds.assistant import POSITIONS
 from mtp_runtime.layers import Hidden
 from mtp_runtime.read.head_fit import NORMS, norms_text, rewired, with_raw_norms
 
@@ -23,7 +24,7 @@ from ..speculation.sampling import softmax_weights
 _PROMPTS = ("Explain: how a hash table finds a key", "Write a Python function that merges two sorted lists.")
 _TOKENS = 48  # from each prompt
 _STRICT = 2.6  # standard errors, which is enough for the best of many
-_DEPTH = 3  # drafts that are scored from each position, for a head with taps
+_DEPTH = 3  # drafts that are scored from each position, for a head that is not MTP's
 
 
 class _Trace(NamedTuple):
@@ -44,7 +45,8 @@ def _trace(model: Model, text: str, layers: Iterable[int]) -> _Trace:
     raw = not (tokenizer and tokenizer.template)
     result = Generation(model, prompt, block_size=1, max_tokens=_TOKENS + 1, raw=raw, ignore_eos=True).run()
     ids = result.prompt_ids + result.token_ids
-    hidden = target.forward(target.ops.tokens(ids[:-1]), target.new_state(), tapped=set(layers))
+    state = target.new_state()
+    hidden = target.forward(target.ops.tokens(ids[:-1]), state, tapped=set(layers))._replace(state=state)
     start = len(result.prompt_ids)
     weights = np.stack([softmax_weights(row) for row in target.logits(hidden.rows(slice(start, None)))])
     return _Trace(ids, start, hidden, weights / weights.sum(1, keepdims=True))
@@ -91,6 +93,11 @@ def _tap_variants(loaded: HeadWeights, model: Model) -> list[HeadWeights]:
     return [rewired(loaded, Wiring(taps=each), config) for each in possible]
 
 
+def _position_variants(loaded: HeadWeights, model: Model) -> list[HeadWeights]:
+    positions = dict.fromkeys((loaded.wiring.position, *POSITIONS))
+    return [rewired(loaded, Wiring(position=each), model.checkpoint.config) for each in positions]
+
+
 def _accepts_more(best: _Score, loaded: _Score) -> bool:
     """A sign test over the positions where the two differ."""
     disagreements = sum(a != b for a, b in zip(best.hits, loaded.hits, strict=True))
@@ -121,7 +128,8 @@ def probe(model: Model) -> dict[str, Any]:
     if loaded is None:
         raise MtpError(f"{model.checkpoint.path} has no MTP head to probe; give one with --head")
     has_taps = loaded.design is not None
-    variants = (_tap_variants if has_taps else _mtp_variants)(loaded, model)
+    vary = _position_variants if loaded.wiring.position else _tap_variants if has_taps else _mtp_variants
+    variants = vary(loaded, model)
     with model.ops.running():
         traces = [_trace(model, text, (tap for each in variants for tap in each.wiring.taps)) for text in _PROMPTS]
         scores = [_score(model, each, traces) for each in variants]

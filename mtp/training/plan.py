@@ -105,6 +105,8 @@ def make_plan(settings: TrainingSettings) -> Plan:
         raise MtpError(
             "--dense-mlp replaces the experts of a new MTP head for a MoE; drop it, or start one with --fresh"
         )
+    if kind == "mtp" and target.config.recipe.has_assistant:
+        raise MtpError("an MTP head cannot be trained for Gemma 4, nor can its assistant; use --kind eagle3|dflash")
     if kind == "mtp":
         return Plan(target, drafts, start, dense_width=start.dense_width if start else settings.dense_mlp or 0)
     if start and start.design:

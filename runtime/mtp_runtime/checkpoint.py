@@ -40,8 +40,11 @@ class Wiring:
     pre_norm: bool = False  # the hidden state is taken before the final norm
     hidden_first: bool = False  # `fc` reads the hidden state, then the embedding
     taps: tuple[int, ...] = ()  # the layers whose outputs a head of another kind reads, which is all its wiring
+    position: str = ""  # an assistant's, for RoPE, which is all its wiring: one of its POSITIONS
 
     def __str__(self) -> str:
+        if self.position:
+            return f"position={self.position}"
         if self.taps:
             return f"taps={'+'.join(map(str, self.taps))}"
         return f"{'pre' if self.pre_norm else 'post'}-norm,{'hidden' if self.hidden_first else 'embedding'}-first"
@@ -145,7 +148,8 @@ class Checkpoint:
         return digest.hexdigest()
 
     def _is_sparse(self, name: str, experts: bool) -> bool:
-        return (experts and is_routed(name)) or (name.endswith("embed_tokens") and not self.config.tied)
+        is_table = name == "embed_tokens_per_layer" or (name.endswith("embed_tokens") and not self.config.tied)
+        return is_table or (experts and is_routed(name))
 
     def sparse_arrays(self, experts: bool = True) -> list[NDArray[Any]]:
         """The arrays of which a token reads little: an embedding that is not also lm_head, and the routed experts."""

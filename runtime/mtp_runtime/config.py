@@ -1,12 +1,13 @@
 """A model's shape, and the recipe of its layers."""
 
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from mtp_kernels.errors import MtpError
-from mtp_kernels.weights import Floats
+from mtp_kernels.weights import Floats, round_to
 
 from .rope import Yarn
 
@@ -19,8 +20,15 @@ class Recipe:
     gated_attention: bool = False  # each head's query is followed by a gate for its output
     raw_norms: bool = False  # its official files store most norms as gamma - 1
     holds_head: bool = False  # its files have a place for an MTP head
+    has_assistant: bool = False  # it drafts with a small model that reads its cache, and never with an MTP head
     gguf_pairs_neighbours: bool = False  # GGUF reorders query and key rows, so that RoPE's partners are neighbours
     gguf_tiles_value_heads: bool = False  # GGUF reorders GDN value heads, so that m reads key head m % key_heads
+    value_norm: bool = False  # each head's value is normed, with no weight
+    sandwiched: bool = (
+        False  # a branch's output is normed too, a layer's is scaled, and experts have an MLP beside them
+    )
+    gelu: bool = False  # MLPs gate with tanh-GELU, not SiLU
+    rounds_embedding_scale: bool = False  # to the activations' type
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,17 @@ class Sight:
 
     window: int = 0  # only those nearer than this; 0 for all
     causal: bool = True  # if not, the later rows of their own pass too
+
+
+@dataclass(frozen=True)
+class GlobalAttention:
+    """The layers that see every key, in a model whose other sizes are those of its sliding layers."""
+
+    kv_heads: int
+    head_size: int
+    rope_theta: float
+    turning: int  # RoPE pairs up the whole head, but turns only this many of the pairs
+    keys_are_values: bool  # there is no `v_proj`: a value is its key, before the norm and RoPE
 
 
 @dataclass(frozen=True)
@@ -67,7 +86,7 @@ class MoeConfig:
     shared_width: int  # 0 without a shared expert
     normalized: bool = True  # the chosen experts' shares are rescaled to add up to 1
     dense_layers: tuple[int, ...] = ()  # those with a plain MLP in place of experts
-    dense_width: int = 0
+    dense_width: int = 0  # of those, or of the MLP that a sandwiched layer has beside its experts
 
 
 @dataclass(frozen=True)
@@ -94,9 +113,53 @@ class ModelConfig:
     multipliers: Multipliers = Multipliers()
     yarn: Yarn | None = None  # from `rope.yarn`; it applies on top of `rope_stretch`, and in the head too
     sights: tuple[Sight, ...] = ()  # per layer, if any has other than the default
+    global_attention: GlobalAttention | None = None
+    shared_kv_layers: int = 0  # this many last layers have no cache, and read the last one of their own type
+    doubles_mlps: bool = False  # those layers' MLPs are twice as wide
+    layer_input_width: int = 0  # of the input that each layer gets from the token itself
+    logit_cap: float = 0.0  # logits become cap * tanh(logits / cap)
 
     def sight(self, layer: int) -> Sight:
         return self.sights[layer] if self.sights else Sight()
+
+    def embedding_scale(self, dtype: str) -> float:
+        factor = self.multipliers.embedding
+        return float(round_to(np.array(factor), dtype)) if self.recipe.rounds_embedding_scale else factor
+
+    @property
+    def window(self) -> int:
+        """The widest of its layers' windows; 0 if none slides."""
+        return max((sight.window for sight in self.sights), default=0)
+
+    def of_layer(self, layer: int) -> "ModelConfig":
+        """The config with that layer's own sizes of attention, and its RoPE."""
+        if (own := self.global_attention) is None or self.sight(layer).window:
+            return self
+        stretch = (1.0,) * own.turning + (math.inf,) * (own.head_size // 2 - own.turning)
+        sizes = replace(self, kv_heads=own.kv_heads, head_size=own.head_size, rotated=own.head_size)
+        return replace(sizes, rope_theta=own.rope_theta, rope_stretch=stretch)
+
+    def projections(self, layer: int) -> str:
+        """Which of `q_proj`, `k_proj` and `v_proj` an attention layer has."""
+        if layer >= self.cached_layers:
+            return "q"
+        own = self.global_attention
+        return "qk" if own and own.keys_are_values and not self.sight(layer).window else "qkv"
+
+    @property
+    def cached_layers(self) -> int:
+        """How many layers have a state of their own. They come first."""
+        return len(self.recurrent) - self.shared_kv_layers
+
+    def last_cache(self, like: Sight) -> int | None:
+        """The last layer with a cache that slides if that does, and else the last whose cache does not."""
+        alike = (n for n in range(self.cached_layers) if bool(self.sight(n).window) == bool(like.window))
+        return max(alike, default=None)
+
+    def dense_width(self, layer: int) -> int:
+        """The width of a layer's plain MLP."""
+        width = self.moe.dense_width if self.moe else self.mlp_width
+        return 2 * width if self.doubles_mlps and layer >= self.cached_layers else width
 
     @property
     def pairs_neighbours(self) -> bool:
@@ -127,9 +190,14 @@ class ModelConfig:
         return np.asarray(plain / self.yarn.stretch(self.rope_theta, self.rotated) if self.yarn else plain, np.float32)
 
     def checked(self, origin: Path) -> "ModelConfig":
-        gdn, moe = self.gated_delta, self.moe
+        gdn, moe, wide = self.gated_delta, self.moe, self.global_attention
         problems = {
-            "query heads are not a multiple of key heads": self.heads % self.kv_heads,
+            "query heads are not a multiple of key heads": self.heads % self.kv_heads
+            or (wide and self.heads % wide.kv_heads),
+            "the global layers' head size is odd": wide and wide.head_size % 2,
+            "a layer that shares KV has no earlier one of its type": (
+                self.cached_layers and any(self.last_cache(sight) is None for sight in set(self.sights))
+            ),
             "RoPE's dimensions do not fit a head": not 0 < self.rotated <= self.head_size or self.rotated % 2,
             "YaRN needs a RoPE base above 1": self.yarn and self.rope_theta <= 1,
             "this family cannot use YaRN on a part of each head": (

@@ -12,6 +12,9 @@ from mtp_kernels.kv_types import KvTypes, row_bytes
 from mtp_kernels.weights import FLOAT_TYPES, Weight, parts
 
 from .checkpoint import Checkpoint, is_routed
+from .config import ModelConfig
+
+_BEYOND_A_WINDOW = 768  # rows that a sliding cache may hold besides: a chunk of a prompt, and a page that it straddles
 
 
 def size_text(size: float) -> str:
@@ -77,14 +80,21 @@ def weight_bytes(checkpoint: Checkpoint, backend: str, dtype: str, slots: int | 
     return whole - sum(max(0, count - slots) * (size // count) for count, size in _routed(checkpoint, backend, dtype))
 
 
+def _rows_held(config: ModelConfig, layer: int, context: int, is_trunk: bool) -> int:
+    """The most rows in a layer's KV cache."""
+    window = config.sight(layer).window * is_trunk
+    return 0 if config.recurrent[layer] else min(context, window + _BEYOND_A_WINDOW) if window else context
+
+
 def state_bytes(checkpoint: Checkpoint, dtype: str, context: int, stored: KvTypes | None = None) -> int:
     config, gdn = checkpoint.config, checkpoint.config.gated_delta
     bodies, head = [config], checkpoint.head
     if head:
         bodies.append(head.design.body if head.design else config.of_head())
     keys_and_values = sum(
-        body.recurrent.count(False) * context * body.kv_heads * row_bytes(name, body.head_size)
+        _rows_held(body, layer, context, body is config) * own.kv_heads * row_bytes(name, own.head_size)
         for body in bodies
+        for layer, own in enumerate(map(body.of_layer, range(body.cached_layers)))
         for name in stored or (dtype, dtype)
     )
     recurrent = 4 * (gdn.value_width * gdn.key_size + gdn.channels * (gdn.taps - 1)) if gdn else 0
@@ -95,7 +105,7 @@ def bytes_per_token(checkpoint: Checkpoint) -> int:
     """The stored weights that one plainly decoded token reads."""
     config, total = checkpoint.config, 0.0
     for name, weight in checkpoint.weights():
-        if name == "embed_tokens" and not config.tied:
+        if name == "embed_tokens_per_layer" or (name == "embed_tokens" and not config.tied):
             total += weight.nbytes / config.vocabulary
         elif not name.startswith("mtp."):
             total += weight.nbytes * (config.moe.top_k / config.moe.experts if config.moe and is_routed(name) else 1)

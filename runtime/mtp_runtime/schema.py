@@ -13,10 +13,22 @@ from mtp_kernels.weights import Floats, Stack, Weight
 from .config import ModelConfig
 
 Tensors = dict[str, Stack]
+# How the names end that have no `.weight` in a file.
+_BARE = (
+    "A_log",
+    "bias",
+    "ssm_a",
+    "base_kernel",
+    "_codebook",
+    ".scale",
+    "per_expert_scale",
+    "layer_scalar",
+    "_ordering",
+)
 
 
 class Spec(NamedTuple):
-    kind: Literal["matrix", "experts", "norm", "conv", "vector"]  # "norm": one that may be stored minus 1
+    kind: Literal["matrix", "experts", "norm", "conv", "vector", "ids"]  # "norm": one that may be stored minus 1
     shape: tuple[int, ...]
 
 
@@ -26,6 +38,32 @@ def _mlp(prefix: str, width: int, inner: int, experts: int = 0) -> dict[str, Spe
         f"{prefix}.{name}": Spec("experts", (experts, *shape)) if experts else Spec("matrix", shape)
         for name, shape in shapes.items()
     }
+
+
+def _attention(c: ModelConfig, index: int) -> dict[str, Spec]:
+    own, inputs = c.of_layer(index), c.projections(index)
+    queries, keys = own.heads * own.head_size, own.kv_heads * own.head_size
+    rows = {"q": queries * (2 if c.recipe.gated_attention else 1), "k": keys, "v": keys, "o": c.width}
+    specs = {f"self_attn.{n}_proj": Spec("matrix", (rows[n], queries if n == "o" else c.width)) for n in f"{inputs}o"}
+    specs |= {f"self_attn.{name}_proj.bias": Spec("vector", (rows[name],)) for name in c.biased}
+    if c.recipe.query_key_norms:
+        specs |= {f"self_attn.{name}_norm": Spec("norm", (own.head_size,)) for name in inputs[:2]}
+    return specs
+
+
+def _sandwich(c: ModelConfig, index: int) -> dict[str, Spec]:
+    """What a sandwiched layer has beyond the usual."""
+    norms, specs = ["pre_feedforward_layernorm", "post_feedforward_layernorm"], dict[str, Spec]()
+    if c.moe:
+        norms += ["post_feedforward_layernorm_1", "pre_feedforward_layernorm_2", "post_feedforward_layernorm_2"]
+        specs |= _mlp("mlp", c.width, c.dense_width(index))
+        specs["router.scale"] = Spec("vector", (c.width,))
+        specs["router.per_expert_scale"] = Spec("vector", (c.moe.experts,))
+    if c.layer_input_width:
+        norms.append("post_per_layer_input_norm")
+        specs["per_layer_input_gate"] = Spec("matrix", (c.layer_input_width, c.width))
+        specs["per_layer_projection"] = Spec("matrix", (c.width, c.layer_input_width))
+    return specs | dict.fromkeys(norms, Spec("norm", (c.width,))) | {"layer_scalar": Spec("vector", (1,))}
 
 
 def layer_schema(c: ModelConfig, index: int) -> dict[str, Spec]:
@@ -41,28 +79,34 @@ def layer_schema(c: ModelConfig, index: int) -> dict[str, Spec]:
             "linear_attn.out_proj": Spec("matrix", (c.width, gdn.value_width)),
         }
     else:
-        queries, keys = c.heads * c.head_size, c.kv_heads * c.head_size
-        rows = {"q": queries * (2 if c.recipe.gated_attention else 1), "k": keys, "v": keys, "o": c.width}
-        specs |= {f"self_attn.{n}_proj": Spec("matrix", (rows[n], queries if n == "o" else c.width)) for n in rows}
-        specs |= {f"self_attn.{name}_proj.bias": Spec("vector", (rows[name],)) for name in c.biased}
-        if c.recipe.query_key_norms:
-            specs |= {f"self_attn.{name}_norm": Spec("norm", (c.head_size,)) for name in "qk"}
+        specs |= _attention(c, index)
     if c.moe and c.has_experts(index):
         specs["mlp.gate"] = Spec("matrix", (c.moe.experts, c.width))
         specs |= {"mlp.shared_expert_gate": Spec("matrix", (1, c.width))} if c.moe.shared_width else {}
         specs |= _mlp("mlp.switch_mlp", c.width, c.mlp_width, c.moe.experts)
         specs |= _mlp("mlp.shared_expert", c.width, c.moe.shared_width) if c.moe.shared_width else {}
     else:
-        specs |= _mlp("mlp", c.width, c.moe.dense_width if c.moe else c.mlp_width)
+        specs |= _mlp("mlp", c.width, c.dense_width(index))
+    specs |= _sandwich(c, index) if c.recipe.sandwiched else {}
     return {f"layers.{index}.{name}": spec for name, spec in specs.items()}
 
 
 def trunk_schema(config: ModelConfig) -> dict[str, Spec]:
     table = Spec("matrix", (config.vocabulary, config.width))
     specs = {"embed_tokens": table}
+    if inputs := config.layer_input_width * len(config.recurrent):
+        specs["embed_tokens_per_layer"] = Spec("matrix", (config.vocabulary, inputs))
+        specs["per_layer_model_projection"] = Spec("matrix", (inputs, config.width))
+        specs["per_layer_projection_norm"] = Spec("norm", (config.layer_input_width,))
     for index in range(len(config.recurrent)):
         specs |= layer_schema(config, index)
     return specs | {"norm": Spec("norm", (config.width,))} | ({} if config.tied else {"lm_head": table})
+
+
+def idle_modules(config: ModelConfig) -> list[str]:
+    """Those that files may hold and that no engine reads: the keys and values of the layers that share a cache."""
+    shared = range(config.cached_layers, len(config.recurrent))
+    return [f"layers.{layer}.self_attn.{name}" for layer in shared for name in ("k_proj", "v_proj", "k_norm")]
 
 
 def head_schema(config: ModelConfig, experts: int = 0, dense_width: int = 0) -> dict[str, Spec]:
@@ -85,7 +129,7 @@ def head_experts(config: ModelConfig, router_shape: tuple[int, ...]) -> int:
 
 def with_suffix(name: str) -> str:
     """The name of the tensor in a file, where `name` is that of its module."""
-    return name if name.endswith(("A_log", "bias", "ssm_a", "base_kernel", "_codebook")) else f"{name}.weight"
+    return name if name.endswith(_BARE) else f"{name}.weight"
 
 
 def floats(tensors: Tensors, name: str) -> Floats:

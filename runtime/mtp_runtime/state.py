@@ -11,13 +11,19 @@ from .routing import Routes, Steering
 class State:
     """What one sequence has left in each layer."""
 
-    def __init__(self, layers: list[Any], recurrent: tuple[bool, ...]) -> None:
+    def __init__(self, layers: list[Any], recurrent: tuple[bool, ...], windows: tuple[int, ...] = ()) -> None:
         self.layers = layers
         self.length = 0  # committed rows
         self.pending = 0  # speculative rows that await `commit`
         self.steering = Steering()  # a copy does not inherit it
         self.routes: Routes | None = None  # of its last pass, if they are recorded and the layers have experts
-        self._recurrent = recurrent
+        self._recurrent, self._windows = recurrent, windows
+
+    def forget_unseen(self) -> None:
+        """Lets each sliding cache free what lies behind the last committed row's window. Rollback never needs it."""
+        for cache, window in zip(self.layers, self._windows, strict=False):
+            if 0 < window < self.length:
+                cache.forget(self.length - window)
 
     def commit(self, kept: int | Sequence[int]) -> None:
         """Keeps that many of the speculative rows, or that path through their tree, and forgets the rest."""
@@ -38,9 +44,10 @@ class State:
 
     def copy(self) -> "State":
         """A copy without the speculative rows."""
-        other = State([layer.copy() for layer in self.layers], self._recurrent)
+        other = State([layer.copy() for layer in self.layers], self._recurrent, self._windows)
         other.length, other.pending = self.length, self.pending
         other.commit(0)
+        other.forget_unseen()
         return other
 
     def allocations(self) -> dict[int, int]:

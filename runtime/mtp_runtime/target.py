@@ -9,7 +9,7 @@ from mtp_kernels.weights import Floats
 from .config import ModelConfig
 from .layers import Decoder, Hidden
 from .savings import IN_MEMORY, Savings, Traffic
-from .schema import Tensors
+from .schema import Tensors, floats
 from .state import Batch, State
 from .watch import WatchedFile
 
@@ -30,6 +30,11 @@ class Target:
         self.embedding = ops.matrix(tensors["embed_tokens"])
         self.lm_head = self.embedding if config.tied else ops.matrix(tensors["lm_head"])
         self._decoder = Decoder(ops, config, tensors, savings)
+        self._embedding_scale = config.embedding_scale(ops.dtype)
+        if config.layer_input_width:
+            self._input_table = ops.matrix(tensors["embed_tokens_per_layer"])
+            self._input_projection = ops.matrix(tensors["per_layer_model_projection"])
+            self._input_norm = ops.gamma(floats(tensors, "per_layer_projection_norm"))
 
     def new_state(self) -> State:
         return self._decoder.new_state()
@@ -50,6 +55,14 @@ class Target:
             self.savings.stream.release_embedding()
         return rows
 
+    def _with_layer_inputs(self, tokens: Array, x: Array) -> Array:
+        """The embeddings, each followed by its token's input to every layer."""
+        ops, config = self.ops, self.config
+        projected = ops.scale(ops.linear(x, self._input_projection), config.width**-0.5)
+        listed = ops.scale(self.embed(self._input_table, tokens), config.layer_input_width**0.5)
+        both = ops.add(ops.norm_runs(projected, self._input_norm, config.eps), listed)
+        return ops.join([x, ops.scale(both, 0.5**0.5)], axis=1)
+
     def forward(
         self,
         tokens: Array,
@@ -60,10 +73,10 @@ class Target:
     ) -> Hidden:
         """The tokens' hidden states. After a speculative pass, each state's `commit(n)` must say how many to keep."""
         self.ops.enter("lm_head")  # the embedding is charged with it
-        x, factor = self.embed(self.embedding, tokens), self.config.multipliers.embedding
-        return self._decoder(
-            x if factor == 1 else self.ops.scale(x, factor), state, speculative, tapped=tapped, tree=tree
-        )
+        x, factor = self.embed(self.embedding, tokens), self._embedding_scale
+        x = x if factor == 1 else self.ops.scale(x, factor)
+        x = self._with_layer_inputs(tokens, x) if self.config.layer_input_width else x
+        return self._decoder(x, state, speculative, tapped=tapped, tree=tree)
 
     def _output(self, operation: Callable[[Array, Handle], Array], hidden: Hidden) -> Array:
         self.ops.enter("lm_head")
@@ -73,10 +86,13 @@ class Target:
 
     def greedy(self, hidden: Hidden) -> Array:
         """Each row's best token, still on the device; -1 where a logit is not finite."""
+        if self.config.logit_cap:  # which can make a tie, so that the choice must be that of `logits`
+            return self.ops.best(self.device_logits(hidden))
         return self._output(self.ops.argmax, hidden)
 
     def device_logits(self, hidden: Hidden) -> Array:
-        return self._output(self.ops.logits, hidden)
+        logits, cap = self._output(self.ops.logits, hidden), self.config.logit_cap
+        return self.ops.soft_cap(logits, cap) if cap else logits
 
     def logits(self, hidden: Hidden) -> Floats:
         return self.ops.read_floats(self.device_logits(hidden))

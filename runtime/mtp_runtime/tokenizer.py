@@ -32,6 +32,7 @@ _MAX_MESSAGES = 2**16
 _PIECE, _OVERLAP = 2**14, 2**9  # characters, in which a long text is counted
 _SEAM = 8  # tokens by which the count of a piece may be too high
 _TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>")  # fine-tunes and GGUF files often name only one
+_GEMMA_ENDS = ("<turn|>", "<|tool_response>", "<eos>")  # it asks for a tool's result with the second
 # The tokens that transformers' classes name when the files do not.
 _CLASS_TOKENS = {"Qwen": ("unk_token", "eos_token", "pad_token"), "GPT2": ("unk_token", "eos_token", "bos_token")}
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -74,7 +75,9 @@ class Tokenizer:
         self.template, self.tool_template = template, tool_template  # the second takes over when tools are offered
         self.special = dict(special)  # such as {"eos_token": "<|im_end|>"}; templates read them
         self.origin = origin
-        ends = (backend.token_to_id(text) for text in (*_TURN_ENDS, self.special.get("eos_token", "")))
+        self.is_gemmas = backend.token_to_id(_GEMMA_ENDS[0]) is not None  # so replies are in Gemma 4's markup
+        named = (*(_GEMMA_ENDS if self.is_gemmas else _TURN_ENDS), self.special.get("eos_token", ""))
+        ends = map(backend.token_to_id, named)
         self.stop_ids = frozenset(token for token in ends if token is not None)
 
     @property

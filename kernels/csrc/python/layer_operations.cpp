@@ -94,6 +94,18 @@ void bind_stateless(nb::class_<Engine>& engine) {
                return Arrays{operations::rms_norm(e, in[0], {gamma.data(), gamma.size()}, eps)};
              })[0];
            })
+      .def("norm_runs",
+           [](Engine& e, const X& x, const Row& gamma, float eps) {
+             return apply(e, In{x}, {}, 1, [&e, gamma, eps](const Arrays& in) {
+               return Arrays{operations::norm_runs(e, in[0], {gamma.data(), gamma.size()}, eps)};
+             })[0];
+           })
+      .def("columns",
+           [](Engine& e, const X& x, size_t first, size_t count) {
+             return apply(e, In{x}, {}, 1, [&e, first, count](const Arrays& in) {
+               return Arrays{operations::columns(e, in[0], first, count)};
+             })[0];
+           })
       .def("add_norm",
            [](Engine& e, const X& x, const X& delta, const Row& gamma, float eps) {
              return apply(e, In{x, delta}, {}, 2, [&e, gamma, eps](const Arrays& in) {
@@ -134,17 +146,20 @@ void bind_stateless(nb::class_<Engine>& engine) {
              })[0];
            })
       // The router and the experts' gate, up and down; then for a shared expert, its share, gate, up and down.
-      .def("moe", [](Engine& e, const X& x, const Choosing& choosing, const Stacks& weights) {
+      .def("moe", [](Engine& e, const X& x, const X& router_input, const Choosing& choosing, const Stacks& weights,
+                     bool gelu, const Row& gains) {
         require(present(weights).size() == 4 || weights.size() == 8, "a MoE has four weights, or eight");
-        Moe moe{weights[0]->only(), mlp_of(weights, 1), choosing, std::nullopt};
+        Moe moe{weights[0]->only(), mlp_of(weights, 1), choosing, std::nullopt, gelu, copied(gains, gains.size())};
         if (weights.size() == 8) moe.shared.emplace(SharedExpert{weights[4]->only(), mlp_of(weights, 5)});
-        return apply(e, In{x}, weights, 3, [&e, moe](const Arrays& in) { return operations::moe(e, in[0], moe); });
+        return apply(e, In{x, router_input}, weights, 3,
+                     [&e, moe](const Arrays& in) { return operations::moe(e, in[0], in[1], moe); });
       });
 }
 
 // A recorded mixer has its layer's number in place of a state, and takes each sequence's tree as it runs.
 void bind_mixers(nb::class_<Engine>& engine) {
   using Given = const std::vector<int>&;
+  using Place = std::optional<std::pair<int64_t, int64_t>>;
   engine
       .def("gated_delta",
            [](Engine& e, GatedDeltaState& state, const Rows& qkv, const Rows& z, const Rows& a, const Rows& b,
@@ -171,6 +186,24 @@ void bind_mixers(nb::class_<Engine>& engine) {
             });
           },
           nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def(
+          "recall",
+          [](Engine& e, const Attention& reader, const KvCache& cache, const Rows& q, Given parents, Place place) {
+            const auto vantage = place ? std::optional(Vantage{place->first, place->second}) : std::nullopt;
+            return computed(e, [&] { return operations::recall(e, reader, cache, view(q), parents, vantage); });
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def(
+          "recall",
+          [](Engine&, const Attention& reader, size_t layer, const Slot& q, Given, Place place) {
+            require(!place, "a vantage cannot be recorded");
+            Engine& e = q.recording().engine;
+            auto mix = [&e, reader, layer](const Arrays& in, const Sequence& sequence) {
+              return operations::recall(e, reader, sequence.state<KvCache>(layer), in[0], sequence.parents, {});
+            };
+            return Slot{q.owner, q.recording().add_mixer(numbers({q}), mix)};
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("attention", [](Engine&, size_t layer, const Slot& q, const Slot& k, const Slot& v, Given) {
         Engine& e = q.recording().engine;
         auto mix = [&e, layer](const Arrays& in, const Sequence& sequence) {

@@ -45,6 +45,21 @@ auto likely_scores(Engine& engine, const Rows& row, const Shortlist& shortlist) 
   return out;
 }
 
+Output some_logits(Engine& engine, const Rows& row, const Stack& weight, const Ids& tokens) {
+  Input x = input(row);
+  const Matrix& w = weight.only();
+  const std::vector<int> ids(tokens.data(), tokens.data() + checked(tokens.shape(0)));
+  require(x.rows == 1 && std::adjacent_find(ids.begin(), ids.end(), std::greater()) == ids.end() && ids.front() >= 0 &&
+              ids.back() < w.rows,
+          "one row is scored, for tokens that exist and ascend");
+  Output out = make_array({1, ids.size()});
+  Operation operation(engine);
+  float* logits = engine.arena.take<float>(w.rows);
+  engine.run_rows(engine.product(w, x, logits, 1), ids.data(), int(ids.size()));
+  for (size_t i = 0; i < ids.size(); ++i) out.data()[i] = logits[ids[i]];
+  return out;
+}
+
 Output embed(Engine& engine, const Stack& weight, const Ids& tokens) {
   const Matrix& w = weight.only();
   const std::vector<int32_t> ids(tokens.data(), tokens.data() + checked(tokens.shape(0)));
@@ -163,6 +178,7 @@ void bind_layers(nb::module_& m) {
       .def_prop_ro("length", &KvCache::length)
       .def("gather", [](KvCache& self, int64_t start, const std::vector<int>& path) { self.gather(start, path); })
       .def("truncate", &KvCache::truncate)
+      .def("forget", &KvCache::forget)
       .def("lay_out",
            [](KvCache& self, const std::vector<std::array<int64_t, 3>>& given, std::vector<int> axes) {
              std::vector<Grid> grids;
@@ -170,7 +186,8 @@ void bind_layers(nb::module_& m) {
              self.lay_out(std::move(grids), std::move(axes));
            })
       .def("read", [](const KvCache& self, const Engine& engine) {
-        const size_t heads = self.layer().kv_heads, length = self.length(), size = self.layer().size;
+        const size_t heads = self.layer().kv_heads, length = self.length() - self.first_held(),
+                     size = self.layer().size;
         std::pair out{make_array({heads, length, size}), make_array({heads, length, size})};
         self.read(engine.kernels, out.first.data(), out.second.data());
         return out;
@@ -228,6 +245,7 @@ NB_MODULE(_native, m) {
       .def("embed", embed)
       .def("argmax", argmax)
       .def("likely_scores", likely_scores)
+      .def("some_logits", some_logits)
       .def("route", route)
       .def("mix_experts", mix_experts, nb::arg("shares"), nb::arg("results"), nb::arg("shared") = nb::none(),
            nb::arg("gate") = nb::none())

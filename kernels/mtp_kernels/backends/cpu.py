@@ -25,11 +25,13 @@ from ..ops import (
     Ops,
     Program,
     Shortlist,
+    Vantage,
 )
 from ..trees import Tree
 from ..weights import PACKED_GGUF_TYPES, Floats, MinifloatWeight, Stack, Weight, matrices, parts
 
 _PHASE_NUMBERS = {phase: number for number, phase in enumerate(PHASES)}
+_NO_GAINS = np.empty(0, np.float32)
 
 
 def simd_targets() -> list[str]:
@@ -162,6 +164,12 @@ class NativeOps(Ops):
     def rms_norm(self, x: Array, gamma: Handle, eps: float) -> Array:
         return self._engine.rms_norm(x, gamma, eps)
 
+    def norm_runs(self, x: Array, gamma: Handle, eps: float) -> Array:
+        return self._engine.norm_runs(x, gamma, eps)
+
+    def columns(self, x: Array, first: int, count: int) -> Array:
+        return self._engine.columns(x, first, count)
+
     def add_norm(self, x: Array, delta: Array, gamma: Handle, eps: float) -> tuple[Array, Array]:
         total, normed = self._engine.add_norm(x, delta, gamma, eps)
         return total, normed
@@ -187,6 +195,9 @@ class NativeOps(Ops):
     def argmax(self, x: Array, weight: Handle) -> Array:
         return self._engine.argmax(x, weight)
 
+    def some_logits(self, x: Array, weight: Handle, tokens: Array) -> Array:
+        return self._engine.some_logits(x, weight, tokens)
+
     def shortlist(self, weight: Handle, rows: int) -> Shortlist:
         engine = self._engine
         sample = np.nan_to_num(
@@ -202,10 +213,14 @@ class NativeOps(Ops):
     def moe(self, x: Array, weights: Moe) -> Mixture:
         assert weights.experts
         shared = (weights.shared_gate, *weights.shared) if weights.shared else ()
-        return Mixture(*self._engine.moe(x, _choosing(weights), [weights.router, *weights.experts, *shared]))
+        stacks, gains = (
+            [weights.router, *weights.experts, *shared],
+            _NO_GAINS if weights.gains is None else weights.gains,
+        )
+        return Mixture(*self._engine.moe(x, weights.routed_by(x), _choosing(weights), stacks, weights.gelu, gains))
 
     def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
-        chosen, shares = self._engine.route(self.logits(x, weights.router), _choosing(weights))
+        chosen, shares = self._engine.route(self.logits(weights.routed_by(x), weights.router), _choosing(weights))
         return chosen, shares
 
     def mix_experts(self, x: Array, weights: Moe, shared: Array | None, shares: Array, results: Array) -> Array:
@@ -219,6 +234,11 @@ class NativeOps(Ops):
 
     def attention(self, cache: Any, *, q: Array | None, k: Array, v: Array, tree: Tree | None = None) -> Array:
         return self._engine.attention(cache, q, k, v, tree.parents if tree else ())
+
+    def recall(self, layer: Handle, cache: Any, q: Array, view: Tree | Vantage | None = None) -> Array:
+        if isinstance(view, Vantage):
+            return self._engine.recall(layer[0], cache, q, (), view)
+        return self._engine.recall(layer[0], cache, q, view.parents if view else (), None)
 
     def read_all(self, data: NDArray[np.uint8]) -> None:
         """Reads every byte on all threads and does nothing else: the bandwidth limit."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..grids import Grid, coordinates
 from ..kv_types import as_stored
-from ..ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mixture, Mlp, Moe, Ops
+from ..ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mixture, Mlp, Moe, Ops, Vantage
 from ..trees import Tree
 from ..weights import Floats, Stack, Weight, matrices, round_to
 
@@ -62,17 +62,24 @@ class _KvCache:
     values: list[Floats] = field(default_factory=list)
     grids: Sequence[Grid] = ()
     axes: Sequence[int] = (0,)
+    first: int = 0  # the row that the lists start with
 
     @property
     def length(self) -> int:
-        return len(self.keys)
+        return self.first + len(self.keys)
 
     def gather(self, start: int, path: Sequence[int]) -> None:
+        start -= self.first
         for held in (self.keys, self.values):
             held[start : start + len(path)] = [held[start + row] for row in path]
 
     def truncate(self, length: int) -> None:
-        del self.keys[length:], self.values[length:]
+        del self.keys[length - self.first :], self.values[length - self.first :]
+
+    def forget(self, before: int) -> None:
+        count = max(0, before - self.first)
+        del self.keys[:count], self.values[:count]
+        self.first += count
 
     def lay_out(self, grids: Sequence[Grid], axes: Sequence[int]) -> None:
         self.grids, self.axes = tuple(grids), tuple(axes) or (0,)
@@ -145,8 +152,7 @@ class ReferenceOps(Ops):
         return self._round(self.logits(x, weight))
 
     def argmax(self, x: Array, weight: Handle) -> Array:
-        logits = self.logits(x, weight)
-        return np.where(np.isfinite(logits).all(-1), logits.argmax(-1), -1).astype(np.int32)
+        return self.best(self.logits(x, weight))
 
     def mlp(self, x: Array, weights: Mlp) -> Array:
         gate, up = self.linear(x, weights.gate), self.linear(x, weights.up)
@@ -160,7 +166,7 @@ class ReferenceOps(Ops):
                 return chosen, np.take_along_axis(_softmax(logits), chosen, -1)
             return chosen, _softmax(np.take_along_axis(logits, chosen, -1))
 
-        logits = self.logits(x, weights.router)
+        logits = self.logits(weights.routed_by(x), weights.router)
         chosen, shares = choose(logits, weights.preferred)
         for rows, budget in weights.blocks(len(x)):
             if 0 < budget < len(np.unique(chosen[rows])):
@@ -179,11 +185,14 @@ class ReferenceOps(Ops):
         assert weights.experts
         chosen, shares = self.route(x, weights)
         results = np.empty((*chosen.shape, x.shape[1]), np.float32)
+        mlp = self.gelu_mlp if weights.gelu else self.mlp
         for expert in np.unique(chosen):
             rows, ranks = np.nonzero(chosen == expert)
-            results[rows, ranks] = self.mlp(x[rows], Mlp(*([stack[expert]] for stack in weights.experts)))
+            results[rows, ranks] = mlp(x[rows], Mlp(*([stack[expert]] for stack in weights.experts)))
         shared = weights.shared and self.mlp(x, weights.shared)
-        return Mixture(self.mix_experts(x, weights, shared, shares, results), chosen, shares)
+        return Mixture(
+            self.mix_experts(x, weights, shared, self.weighted(weights, chosen, shares), results), chosen, shares
+        )
 
     def gated_delta(
         self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool, tree: Tree | None = None
@@ -217,17 +226,26 @@ class ReferenceOps(Ops):
     def attention(self, cache: Any, *, q: Array | None, k: Array, v: Array, tree: Tree | None = None) -> Array:
         spec: AttentionSpec = cache.spec
         key_type, value_type = spec.stored or (self.dtype, self.dtype)
-        indices, seen = spec.sight(cache.length + len(k), len(k), tree)
+        indices, _ = spec.sight(cache.length + len(k), len(k), tree)
         positions = coordinates(indices, cache.grids)[:, cache.axes].astype(np.float32)
         for key, value, position in zip(k, v, positions, strict=True):
             placed = self._place(spec, key.reshape(-1, spec.size), spec.key_norm, position)
             cache.keys.append(as_stored(placed, key_type))
             cache.values.append(as_stored(value.reshape(-1, spec.size), value_type))
-        if q is None:
-            return None
+        return None if q is None else self.recall(spec, cache, q, tree)
+
+    def recall(self, layer: Handle, cache: Any, q: Array, view: Tree | Vantage | None = None) -> Array:
+        spec: AttentionSpec = layer
+        if isinstance(view, Vantage):
+            indices, seen = np.full(len(q), view.position, np.int32), spec.sight(view.end, 1)[1].repeat(len(q), 0)
+        else:
+            indices, seen = spec.sight(cache.length, len(q), view)
+        if seen[:, : cache.first].any():
+            raise ValueError("a query would see rows that the cache has forgotten")
+        positions, seen = coordinates(indices, cache.grids)[:, cache.axes].astype(np.float32), seen[:, cache.first :]
         keys, values = self.read_state(cache)
         outputs = []
-        for at, row in enumerate(q.reshape(len(q), spec.heads, -1), len(k) - len(q)):
+        for at, row in enumerate(q.reshape(len(q), spec.heads, -1)):
             query = self._place(spec, row[:, : spec.size], spec.query_norm, positions[at])
             query[:, : 2 * len(spec.frequencies)] *= spec.rotated_gain
             scores = query.reshape(spec.kv_heads, -1, spec.size) @ keys.compress(seen[at], 1).mT * spec.score_scale

@@ -12,6 +12,7 @@ from mtp_runtime.write.tensors import Storage
 # Weights and bytes in a block, and the number of levels that a code has.
 _BLOCKS = {
     "Q4_0": (32, 18, 16),
+    "Q5_0": (32, 22, 32),
     "Q8_0": (32, 34, 256),
     "Q4_K": (256, 144, 16),
     "Q5_K": (256, 176, 32),

@@ -24,6 +24,7 @@ from .routing import common_values, likings, with_start_of
 from .vocabulary import logit_spreads
 
 _OUTPUTS = ("out_proj", "o_proj", "down_proj")
+_OUTPUT_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm", "post_per_layer_input_norm")  # if sandwiched
 # Shifted means like those of published heads, so that other tools do not take these norms for raw.
 _NORMS = {"q_norm": 1.5, "k_norm": 1.5, "pre_fc_norm_embedding": 0.5, "pre_fc_norm_hidden": 0.5}
 _LOGIT_SIZE = 10  # of a winning logit
@@ -36,6 +37,7 @@ class Planter:
     seed: int
     overlap: float | None = None  # of neighbouring tokens' experts; None leaves it to chance
     embedding: Storage = Storage("bfloat16")  # noqa: RUF009 - it is a tuple
+    read_width: int | None = None  # `lm_head` has zeros beyond so many columns, for a head that is that narrow
 
     def _rng(self, parameter: Parameter) -> np.random.Generator:
         return np.random.default_rng([self.seed, parameter.of_head, zlib.crc32(parameter.name.encode())])
@@ -71,17 +73,32 @@ class Planter:
             return self._rng(parameter).standard_normal(shape, np.float32) / math.sqrt(shape[1])
         if module == "dt_bias":  # memories of a few to fifty tokens, so that a phrase does not recur
             return np.linspace(-4, -2, shape[0], dtype=np.float32)
+        if self.config.recipe.sandwiched:
+            return np.full(shape, self._sandwiched(module, shape[0]), np.float32)
         return np.full(shape, 0 if module in ("A_log", "bias") else _NORMS.get(module, 1), np.float32)
 
+    def _sandwiched(self, module: str, size: int) -> float:
+        """A vector's value in Gemma, where norms set the size of a layer's output and of its attention scores."""
+        if module in _OUTPUT_NORMS:
+            return self.output_scale * self.config.multipliers.embedding
+        values = {"q_norm": size**-0.25, "k_norm": size**-0.25, "scale": size**0.5}
+        return float(values.get(module, 1) * _NORMS.get(module, 1))
+
     def noise(self, parameter: Parameter, storage: Storage) -> Iterator[Weight]:
-        rng, columns, rows = self._rng(parameter), parameter.spec.shape[-1], math.prod(parameter.spec.shape[:-1])
+        rng, stored, rows = self._rng(parameter), parameter.spec.shape[-1], math.prod(parameter.spec.shape[:-1])
+        columns = (parameter.name == "lm_head" and self.read_width) or stored
+        zeros = random_rows(np.random.default_rng(0), storage, 16, stored - columns, 0) if columns < stored else None
         deviation = 1 if parameter.name == "embed_tokens" else columns**-0.5
-        deviation *= self.output_scale if parameter.name.endswith(_OUTPUTS) else 1
+        deviation *= self.output_scale if parameter.name.endswith(_OUTPUTS) and not self.config.recipe.sandwiched else 1
         spreads = _LOGIT_SIZE * logit_spreads(rows) if parameter.name == "lm_head" else np.ones(rows)
         step = 16 if parameter.name == "lm_head" else max(1, 2**21 // columns)
         for start in range(0, rows, step):
             part = spreads[start : start + step]
             made = random_rows(rng, storage, len(part), columns, deviation * part.min())
+            if zeros:
+                made = replace(made, columns=stored).with_arrays(
+                    [np.hstack([own, rest[: len(part)]]) for own, rest in zip(made.arrays, zeros.arrays, strict=True)]
+                )
             is_planted = self.overlap is not None and parameter.name == "embed_tokens"
             yield with_start_of(self._alike, made) if is_planted else made
 
@@ -90,6 +107,7 @@ def _disturbance_per_scale(config: ModelConfig) -> float:
     """The trunk's total output beside the embedding, measured on its first layers at a small scale."""
     moe = config.moe and replace(config.moe, experts=min(config.moe.experts, 2 * config.moe.top_k))
     sample = replace(config, recurrent=config.recurrent[:4], vocabulary=1024, moe=moe, tied=True)
+    sample = replace(sample, sights=config.sights[:4], shared_kv_layers=0)
     planter, ops = Planter(sample, output_scale=0.01, seed=0), make_ops("cpu", "float32")
     tensors = {}
     for parameter in parameters(sample, has_head=False):
@@ -99,7 +117,8 @@ def _disturbance_per_scale(config: ModelConfig) -> float:
         else:
             tensors[parameter.name] = Weight.of(planter.designed(parameter))
     target, tokens = Target(ops, sample, dict(tensors)), ops.tokens(range(96))
-    added = target.forward(tokens, target.new_state()).residual - ops.embed(target.embedding, tokens)
+    residual = target.forward(tokens, target.new_state()).residual / config.multipliers.embedding
+    added = residual - ops.embed(target.embedding, tokens)
     return float(added[32:].std()) / planter.output_scale * math.sqrt(len(config.recurrent) / len(sample.recurrent))
 
 

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mtp_kernels.weights import Weight
+
 from ..config import ModelConfig, Recipe
 from ..keys import Keys
 
@@ -40,6 +42,10 @@ class Family:
     def claims(self, model_type: str, keys: Keys) -> bool:
         return model_type == self.name
 
+    def plain_keys(self, keys: Keys) -> Keys:
+        """What the reader of all families' keys is shown of a config."""
+        return keys
+
     def from_config(self, keys: Keys) -> Fields:
         """The fields of `ModelConfig` that are this family's own, from `config.json`."""
         return {"mlp_width": keys.width("intermediate_size")}
@@ -48,12 +54,22 @@ class Family:
         """The keys that `from_config` reads."""
         return {"intermediate_size": config.mlp_width}
 
+    gguf_lists: ClassVar[tuple[str, ...]] = ()  # the keys whose value may differ from layer to layer
+
     def claims_gguf(self, architecture: str, keys: Keys) -> bool:
         return architecture == self.gguf_name
+
+    def plain_gguf_keys(self, keys: Keys) -> Keys:
+        """As `plain_keys`, for GGUF's."""
+        return keys
 
     def from_gguf(self, keys: Keys) -> Fields:
         """As `from_config`, from GGUF's keys without their architecture."""
         return {"mlp_width": keys.width("feed_forward_length")}
+
+    def from_gguf_tensors(self, keys: Keys, weights: Mapping[str, Weight]) -> Fields:
+        """The fields that only a GGUF file's tensors show."""
+        return {}
 
     def to_gguf(self, config: ModelConfig) -> Fields:
         """The keys that `from_gguf` reads, and any others that llama.cpp needs."""

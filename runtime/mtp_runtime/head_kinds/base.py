@@ -13,6 +13,8 @@ LAYER_TYPES = (Llama.name, Qwen3.name)
 NESTED_LAYERS = "transformer_layer_config"  # where the speculators layout keeps the sizes
 SECTIONS = ("dflash_config", "eagle_config")
 MOST_TAPS = 64
+# A design reads these itself, or they are not about its layers.
+_NOT_THE_BODYS = ("layer_types", "use_sliding_window", "is_causal", "final_logit_softcapping", "auto_map", "mtp_bench")
 
 
 def flattened(top: Keys) -> Keys:
@@ -68,6 +70,7 @@ class Design:
     title: ClassVar[str]
     section_keys: ClassVar[str]  # all that its SECTIONS may hold; any other key there is warned of
     fixed: ClassVar[dict[str, tuple[Any, ...]]] = {}  # keys that would change the maths, and their supported values
+    unread: ClassVar[tuple[str, ...]] = ("verifier_lm_head.", "verifier_norm.")  # stored modules that drafts never need
 
     body: ModelConfig  # its own layers
     taps: tuple[int, ...]  # the target's layers whose outputs it reads, from 0
@@ -85,6 +88,19 @@ class Design:
         raise NotImplementedError
 
     @classmethod
+    def target_sizes(cls, top: Keys) -> dict[str, int]:
+        """The width and the vocabulary of the model that it is for."""
+        keys = flattened(top)
+        return {"width": keys.size("hidden_size", most=2**24), "vocabulary": keys.size("vocab_size", most=2**24)}
+
+    @classmethod
+    def body_settings(cls, top: Keys) -> dict[str, Any]:
+        """A config for its layers, as if they were a model's."""
+        keys = flattened(top)
+        layers = {key: value for key, value in keys.values.items() if key not in _NOT_THE_BODYS}
+        return {"max_position_embeddings": 2**31 - 1} | layers | {"model_type": cls.layer_type(keys)}
+
+    @classmethod
     def fields(cls, keys: Keys, body: ModelConfig, depth: int) -> dict[str, Any]:
         """The fields that are this kind's own, `taps` among them. `depth` is the target's count of layers."""
         raise NotImplementedError
@@ -97,6 +113,10 @@ class Design:
         size = keys.size("draft_vocab_size", body.vocabulary, most=body.vocabulary)
         shared: dict[str, Any] = {"body": body, "draft_vocabulary": size, "speculators": is_speculators(keys)}
         return cls(**shared | cls.fields(keys, body, depth))
+
+    def misfit(self, trunk: ModelConfig) -> str | None:
+        """Why it cannot draft for that model, though their widths and vocabularies agree."""
+        return None
 
     @property
     def trained_drafts(self) -> int | None:

@@ -117,7 +117,7 @@ def _rope_scaling(rope: Keys, theta: float, rotated: int, context: int) -> Field
 def config_warnings(top: Keys) -> list[str]:
     """The settings that transformers passes over, as we do, but with which another engine gives other results."""
     text = text_keys(top)
-    rope = _rope_section(text).values
+    rope = _rope_section(family_in_config(str(top.values.get("model_type")), text).plain_keys(text)).values
     known = f"{_ROPE_KEYS} {_ROPE_TYPES[rope['rope_type']]}".split()
     named = [f"RoPE's {key:.40}" for key in rope if key not in known and (key, rope[key]) != ("factor", 1)]
     named += ["quantize_activations"] * bool(text.values.get("quantize_activations"))
@@ -131,8 +131,9 @@ def config_warnings(top: Keys) -> list[str]:
 def parse_config(content: Mapping[str, Any], origin: Path) -> ModelConfig:
     """Reads the keys that all families share here, and the rest in the family's file."""
     top = Keys(content, origin)
-    text = text_keys(top)
-    family = family_in_config(str(top.values.get("model_type")), text)
+    whole = text_keys(top)
+    family = family_in_config(str(top.values.get("model_type")), whole)
+    text = family.plain_keys(whole)
     _refuse_foreign_quantization(top)
     _refuse_foreign_quantization(text)
     for key, values in (_FIXED | {"attn_output_gate": (family.recipe.gated_attention,)}).items():
@@ -147,7 +148,7 @@ def parse_config(content: Mapping[str, Any], origin: Path) -> ModelConfig:
         rope.choice("partial_rotary_factor", 1)
     theta = rope.number("rope_theta", family.default_rope_theta)
     rotated = int(head_size * min(2, rope.number("partial_rotary_factor", family.default_rotated_share)))
-    own = family.from_config(text)
+    own = family.from_config(whole)
     shared: dict[str, Any] = {
         "architecture": family.name,
         "recipe": family.recipe,

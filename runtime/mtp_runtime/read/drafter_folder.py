@@ -1,5 +1,6 @@
-"""The folder of a head that is not MTP's: DFlash, DFlash 2, DSpark or EAGLE-3."""
+"""The folder of a head that is not MTP's: DFlash, DFlash 2, DSpark, EAGLE-3 or Gemma 4's assistant."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from ..checkpoint import HeadWeights, Wiring
 from ..config import ModelConfig
 from ..files import read_json
 from ..head_kinds import kind_in_config
+from ..head_kinds.assistant import POSITIONS, AssistantDesign
 from ..head_kinds.base import NESTED_LAYERS, SECTIONS, Design, flattened
 from ..keys import Keys
 from ..schema import Tensors, with_suffix
@@ -21,9 +23,6 @@ from .safetensors_names import TensorFiles
 from .safetensors_schema import take
 from .safetensors_weights import weight_name
 
-# A design reads these itself, or they are not about its layers.
-_NOT_THE_BODYS = ("layer_types", "use_sliding_window", "is_causal", "final_logit_softcapping", "auto_map", "mtp_bench")
-_ONLY_FOR_TRAINING = ("verifier_lm_head.", "verifier_norm.")
 _ANY_DEPTH = 1024
 
 
@@ -42,8 +41,7 @@ def read_design(settings: Keys, depth: int | None = None) -> tuple[Design, list[
     """What a config describes, and warnings. Without `depth`, the target's count of layers, its taps are a guess."""
     kind, keys = kind_in_config(settings), flattened(settings)
     assert kind
-    layers = {key: value for key, value in keys.values.items() if key not in _NOT_THE_BODYS}
-    layers = {"max_position_embeddings": 2**31 - 1} | layers | {"model_type": kind.layer_type(keys)}
+    layers = kind.body_settings(settings)
     if "speculators_model_type" in settings.values and NESTED_LAYERS not in settings.values:
         raise settings.refuse(NESTED_LAYERS, "an object with the sizes of its layers")
     body = parse_config(layers, settings.origin)
@@ -90,21 +88,32 @@ def _tensors(source: TensorFiles, design: Design) -> Tensors:
     for ours, spec in (design.schema() | tables).items():
         (tensors[ours],) = take(source, {stored(ours) or design.stored_names(ours)[0]: spec}).values()
     tensors |= _offsets(source, design)
-    source.refuse_unused(lambda name: not name.startswith(_ONLY_FOR_TRAINING), design.title)
+    source.refuse_unused(lambda name: not name.startswith(design.unread), design.title)
     return tensors
+
+
+def refuse_misfit(place: Path, trunk: ModelConfig, sizes: Mapping[str, int], design: Design | None = None) -> None:
+    """Refuses a head that is for a model of other `sizes`, or whose design does not suit this one."""
+    ours = {size: getattr(trunk, size) for size in sizes}
+    causes = (f"its {size} is {its}, this model's {ours[size]}" for size, its in sizes.items() if its != ours[size])
+    if cause := next(causes, design and design.misfit(trunk)):
+        raise MtpError(f"{place} is the head of another model ({cause}); use the head that belongs to this model")
+
+
+def first_wiring(design: Design) -> Wiring:
+    """How a head is fed unless the user says otherwise."""
+    return Wiring(position=POSITIONS[0]) if isinstance(design, AssistantDesign) else Wiring(taps=design.taps)
 
 
 def open_drafter(path: Path, trunk: ModelConfig | None) -> HeadWeights:
     """The head in that folder. Without a `trunk` it can be rewritten, but not run."""
     settings = _settings(path)
-    folder, keys = settings.origin.parent, flattened(settings)
-    for size, key in (("width", "hidden_size"), ("vocabulary", "vocab_size")):
-        if trunk and (its := keys.size(key, most=2**24)) != getattr(trunk, size):
-            raise MtpError(
-                f"{folder} is the head of another model (its {size} is {its}, this model's {getattr(trunk, size)}); "
-                "use the head that belongs to this model"
-            )
+    folder, kind = settings.origin.parent, kind_in_config(settings)
+    if trunk and kind:  # first, as another model's taps would be refused with a less useful message
+        refuse_misfit(folder, trunk, kind.target_sizes(settings))
     design, warnings = read_design(settings, len(trunk.recurrent) if trunk else None)
+    if trunk:
+        refuse_misfit(folder, trunk, {}, design)
     files = [folder / name for name in shard_names(folder, listing(folder), lambda name: True)]
     if not files:
         raise MtpError(f"{folder} has no model.safetensors; download the weights (PyTorch .bin files are not read)")
@@ -116,7 +125,7 @@ def open_drafter(path: Path, trunk: ModelConfig | None) -> HeadWeights:
         files[0],
         embedded=False,
         declared_norms="shifted",
-        wiring=Wiring(taps=design.taps),
+        wiring=first_wiring(design),
         target=ours.section("target"),
         warnings=tuple(warnings),
         design=design,

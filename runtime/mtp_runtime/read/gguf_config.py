@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from ..config import ModelConfig
-from ..families import family_in_gguf
+from ..families import families, family_in_gguf
 from ..families.base import Fields
 from ..keys import Keys
 from ..rope import yarn, yarn_gain
@@ -29,13 +29,14 @@ _PER_LAYER = (
 
 def model_keys(file: GgufFile) -> Keys:
     """The metadata, with the architecture's name taken off its own keys, and one size for a list of the layers'."""
-    prefix = f"{file.values.get('general.architecture')}."
-    values = {key.removeprefix(prefix): value for key, value in file.values.items()}
+    architecture = str(file.values.get("general.architecture"))
+    values = {key.removeprefix(f"{architecture}."): value for key, value in file.values.items()}
     if isinstance(listed := values.get("attention.head_count_kv"), list) and 0 in listed:  # Ollama's GDN layers
         values.setdefault("attention.recurrent_layers", [not heads for heads in listed])
     keys = Keys(values, file.path)
+    own = [key for family in families().values() if family.claims_gguf(architecture, keys) for key in family.gguf_lists]
     for key in _PER_LAYER:
-        if isinstance(listed := values.get(key), list):
+        if isinstance(listed := values.get(key), list) and key not in own:
             if len(sizes := set(listed) - {0}) > 1:
                 raise keys.refuse(key, "the same in every layer, as nothing else is supported")
             keys.values[key] = min(sizes, default=0)
@@ -54,7 +55,7 @@ def _recurrent_layers(keys: Keys, hybrid: bool) -> tuple[bool, ...]:
     return tuple(map(bool, listed[:count]))
 
 
-def _rope_scaling(file: GgufFile, keys: Keys, rotated: int) -> Fields:
+def _rope_scaling(file: GgufFile, keys: Keys, rotated: int, with_factors: bool) -> Fields:
     def optional(key: str) -> float | None:
         return keys.number(f"rope.{key}") if keys.values.get(f"rope.{key}") else None
 
@@ -62,7 +63,7 @@ def _rope_scaling(file: GgufFile, keys: Keys, rotated: int) -> Fields:
     kind = keys.choice("rope.scaling.type", "linear", "yarn", "none", "default", "mrope")
     factor = optional("scaling.factor") or optional("scale_linear") or 1.0
     stretch = np.full(rotated // 2, factor if kind == "linear" else 1.0)
-    if ROPE_FACTORS in file.weights:
+    if with_factors and ROPE_FACTORS in file.weights:
         stretch *= GgufTensors(file).read(ROPE_FACTORS, Spec("vector", stretch.shape)).data
     context, gain = keys.size("context_length", most=2**31 - 1), optional("scaling.attn_factor") or 1
     fields: Fields = {"context": context, "rope_stretch": tuple(stretch.tolist()) if (stretch != 1).any() else ()}
@@ -87,7 +88,8 @@ def gguf_config(file: GgufFile) -> ModelConfig:
     keys = model_keys(file)
     keys.choice("general.type", "model")
     family = family_in_gguf(str(file.values.get("general.architecture")), keys)
-    own = family.from_gguf(keys)
+    own = family.from_gguf(keys) | family.from_gguf_tensors(keys, file.weights)
+    keys = family.plain_gguf_keys(keys)
     width, heads = keys.width("embedding_length"), keys.size("attention.head_count")
     head_size = keys.size("attention.key_length", width // heads)
     keys.choice("attention.value_length", head_size)
@@ -112,6 +114,6 @@ def gguf_config(file: GgufFile) -> ModelConfig:
         rotated=rotated,
         biased=_biased(file),
         gguf_order=bool(tiled) or not can_tile,
-        **_rope_scaling(file, keys, rotated),
+        **_rope_scaling(file, keys, rotated, with_factors="global_attention" not in own),
         **own,
     ).checked(file.path)

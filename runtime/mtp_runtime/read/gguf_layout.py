@@ -45,6 +45,10 @@ def open_gguf(path: Path, with_head: bool) -> Checkpoint:
     config = gguf_config(file)
     if any(".nextn." in name for name in file.weights) and not any(name.startswith("blk.0.") for name in file.weights):
         raise MtpError(f"{path} holds only an MTP head; pass it as --head, and its trunk as --model")
+    if not config.cached_layers:
+        raise MtpError(
+            f"{path} holds only an assistant; pass it as --head, and the model that it drafts for as --model"
+        )
     sampling, passed_over = gguf_sampling(file)
     warnings = check_other_keys(file, config) + passed_over
     source, heads = GgufTensors(file), _head_prefixes(file, config)

@@ -20,7 +20,20 @@ STOPS_KEY = "tokenizer.ggml.eos_token_ids"  # Ollama's
 SAMPLING_PREFIX = "general.sampling."
 SAMPLING_NAMES = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}  # the others are named as ours are
 ROPE_FACTORS = "rope_freqs.weight"
-_TRUNK = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
+_TRUNK = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "embed_tokens_per_layer": "per_layer_token_embd",
+    "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm",
+}
+_ASSISTANT = {
+    "fc": "nextn.pre_projection",
+    "post_projection": "nextn.post_projection",
+    "lm_head": "token_embd",
+    "norm": "output_norm",
+}
 _HEAD = {
     "fc": "eh_proj",
     "pre_fc_norm_embedding": "enorm",
@@ -69,7 +82,8 @@ def shortest(value: Any) -> Any:
 def tensor_name(config: ModelConfig, name: str, of_head: bool) -> str:
     head_block = len(config.recurrent)
     if not name.startswith("layers."):
-        return with_suffix(f"blk.{head_block}.nextn.{_HEAD[name]}" if of_head else _TRUNK[name])
+        own = _TRUNK if config.cached_layers else _ASSISTANT
+        return with_suffix(f"blk.{head_block}.nextn.{_HEAD[name]}" if of_head else own[name])
     _, index, inner = name.split(".", 2)
     renamed = family_of(config).gguf_tensors.get(inner) or _LAYER[inner]
     return with_suffix(f"blk.{head_block if of_head else index}.{renamed}")

@@ -14,7 +14,7 @@ from mtp_kernels.weights import Floats, Stack, Weight
 from ..config import ModelConfig
 from ..families import family_of
 from ..families.base import find_joined
-from ..schema import Spec, Tensors, missing_tensor, wrong_shape
+from ..schema import Spec, Tensors, idle_modules, missing_tensor, wrong_shape
 from .gguf_file import GgufFile, refuse_undecodable
 from .gguf_names import ROPE_FACTORS, spellings, tensor_name
 
@@ -54,10 +54,11 @@ class GgufTensors:
     def __init__(self, file: GgufFile) -> None:
         self._file = file
         self._used = {ROPE_FACTORS}  # the config holds those
+        self._own_scales: set[str] = set()  # those that are tensors of the schema, and so are applied by its layers
 
     def _scaled(self, name: str, weight: Weight) -> Weight:
         scale_name = f"{name.removesuffix('.weight')}.scale"
-        if (scale := self._file.weights.get(scale_name)) is None:
+        if (scale := self._file.weights.get(scale_name)) is None or scale_name in self._own_scales:
             return weight
         self._used.add(scale_name)
         counts = (1, weight.shape[0]) if len(weight.shape) == 3 else (1,)
@@ -96,7 +97,8 @@ class GgufTensors:
         *_, inner = name.split(".", 2)
         for joined, members in _JOINED.items():
             stored = ".".join([*tensor_name(config, name, of_head).split(".")[:2], joined])
-            if inner in members and stored in self._file.weights:
+            whole_group = all(name.removesuffix(inner) + member in schema for member in members)
+            if inner in members and whole_group and stored in self._file.weights:
                 axis, at = int(spec.kind == "experts"), members.index(inner)
                 heights = [schema[name.removesuffix(inner) + member].shape[axis] for member in members]
                 shape = (*spec.shape[:axis], sum(heights), *spec.shape[axis + 1 :])
@@ -121,6 +123,8 @@ class GgufTensors:
         raise missing_tensor(self._file.path, tensor_name(config, name, of_head))
 
     def take(self, config: ModelConfig, schema: dict[str, Spec], of_head: bool) -> Tensors:
+        self._own_scales |= {tensor_name(config, name, of_head) for name in schema if name.endswith("scale")}
+        self._used |= {tensor_name(config, name, of_head) for name in idle_modules(config)}
         return {name: self._find(config, schema, name, of_head) for name in schema}
 
     def refuse_unused(self, concerns: Callable[[str], bool]) -> None:

@@ -1,4 +1,4 @@
-"""Byte-level BPE tokenizers from GGUF metadata, which names a split pattern instead of holding it.
+"""BPE tokenizers from GGUF metadata: Gemma's, and byte-level ones, whose split pattern it names instead of holding.
 
 As in llama.cpp, they normalize text to NFC only if a key says so, which older files lack.
 """
@@ -42,6 +42,7 @@ PRE_TOKENIZERS: dict[str, Any] = {
     **dict.fromkeys(("smollm", "refact", "starcoder"), _splitting(r"\p{N}", then_as_gpt2=True)),
     "gpt-2": pre_tokenizers.ByteLevel(add_prefix_space=False),
 }
+GEMMA, SPACE = "gemma4", "\u2581"  # that tokenizer's name, and what its tokens have for a space
 STAND_IN_SPLIT = PRE_TOKENIZERS["qwen35"]
 _ALIASES = {"qwen36": "qwen35", "deepseek-r1-qwen": "qwen2", "llama3": "llama-bpe", "llama-v3": "llama-bpe"}
 SPECIAL_KEYS = {  # by the name that a template knows each token by
@@ -73,10 +74,15 @@ def _build(values: Mapping[str, Any], pre: str, path: Path) -> Tokenizer:
     tokens, kinds = values["tokens"], values["token_type"]
     merges = [tuple(merge.split(" ", 1)) for merge in values["merges"]]
     vocabulary = {token: number for number, token in enumerate(tokens)}
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pre == "llama-bpe"))
-    backend.pre_tokenizer, backend.decoder = PRE_TOKENIZERS[pre], decoders.ByteLevel()
-    if values.get("normalizer.nfc"):
-        backend.normalizer = normalizers.NFC()
+    if pre == GEMMA:
+        backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+        backend.normalizer = normalizers.Replace(" ", SPACE)
+        backend.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
+    else:
+        backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pre == "llama-bpe"))
+        backend.pre_tokenizer, backend.decoder = PRE_TOKENIZERS[pre], decoders.ByteLevel()
+        if values.get("normalizer.nfc"):
+            backend.normalizer = normalizers.NFC()
     added = {int(TokenType.CONTROL): True, int(TokenType.USER_DEFINED): False}
     backend.add_tokens(
         [
@@ -88,7 +94,8 @@ def _build(values: Mapping[str, Any], pre: str, path: Path) -> Tokenizer:
     special = {
         name: tokens[values[key]] for name, key in SPECIAL_KEYS.items() if 0 <= values.get(key, -1) < len(tokens)
     }
-    first = ["bos_token"] if values.get("add_bos_token", pre == "llama-bpe") else []
+    needs_bos = pre == GEMMA and "bos_token" in special  # as in llama.cpp, since its first files said otherwise
+    first = ["bos_token"] if needs_bos or values.get("add_bos_token", pre == "llama-bpe") else []
     last = ["eos_token"] if values.get("add_eos_token") else []
     if first or last:
         ends = [{"id": name, "ids": [values[f"{name}_id"]], "tokens": [special[name]]} for name in first + last]
@@ -102,10 +109,12 @@ def gguf_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer | None:
     if "tokens" not in values:
         return None
     pre = _ALIASES.get(str(values.get("pre")), str(values.get("pre")))
-    if values.get("model") != "gpt2" or pre not in PRE_TOKENIZERS:
+    if values.get("model") == GEMMA:
+        pre = GEMMA
+    elif values.get("model") != "gpt2" or pre not in PRE_TOKENIZERS:
         raise MtpError(
             f"{path}: its tokenizer ({values.get('model')!s:.20}, {pre:.20}) is not supported; "
-            f"use the safetensors release, or a file whose tokenizer is one of {', '.join(PRE_TOKENIZERS)}"
+            f"use the safetensors release, or a file whose tokenizer is one of {', '.join(PRE_TOKENIZERS)}, {GEMMA}"
         )
     for key in _MUST_BE_OFF:
         if values.get(key):

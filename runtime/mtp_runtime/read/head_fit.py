@@ -12,6 +12,7 @@ from mtp_kernels.weights import Weight
 
 from ..checkpoint import Checkpoint, HeadWeights, Wiring
 from ..config import ModelConfig
+from ..head_kinds.assistant import POSITIONS
 from ..schema import Tensors, floats
 
 NORMS = {
@@ -103,17 +104,28 @@ def parse_wiring(text: str) -> Wiring | None:
         return None
     if taps := re.fullmatch(r"taps=([0-9]{1,4}(\+[0-9]{1,4})*)", "".join(text.lower().split())):
         return Wiring(taps=tuple(map(int, taps[1].split("+"))))
+    for position in POSITIONS:
+        if "".join(text.lower().split()) == f"position={position}":
+            return Wiring(position=position)
     wiring = Wiring(pre_norm="pre-norm" in words, hidden_first="hidden-first" in words)
     if not words <= set(str(wiring).split(",")):
         raise MtpError(
             f"unknown head wiring {text!r}; use auto, or post-norm|pre-norm,embedding-first|hidden-first, "
-            "or for a DFlash or EAGLE-3 head its layers, as in taps=1+4+6"
+            "for a DFlash or EAGLE-3 head its layers, as in taps=1+4+6, or for an assistant position=last|next"
         )
     return wiring
 
 
 def rewired(head: HeadWeights, wiring: Wiring, trunk: ModelConfig) -> HeadWeights:
     """The same stored head, fed in that way."""
+    if head.wiring.position:
+        if not wiring.position:
+            raise MtpError(
+                f"{head.file} is an assistant; give --head-wiring position=last or position=next, or drop it"
+            )
+        return replace(head, wiring=wiring)
+    if wiring.position:
+        raise MtpError(f"{head.file} is no assistant, and only those have a choice of position; drop --head-wiring")
     if not head.design:
         if wiring.taps:
             raise MtpError(f"{head.file} is an MTP head, which reads no taps; drop --head-wiring")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from mtp_kernels.errors import MtpError
 
 from ..checkpoint import Checkpoint, HeadWeights
+from ..head_kinds.assistant import FOLDER
 from .drafter_folder import describes_drafter, open_drafter
 from .fingerprint import refuse_other_target
 from .gguf_names import choose_gguf, gguf_models, head_file_for, is_gguf
@@ -49,12 +50,24 @@ def holds_drafter(source: Source) -> bool:
 
         folder = None if named["gguf"] else fetch_config(HubId(named["repo"], named["revision"], ""))
         return folder is not None and describes_drafter(folder)
-    return describes_drafter(locate(source))
+    if is_gguf(path := locate(source)):
+        from .gguf_assistant import holds_assistant
+
+        return holds_assistant(path)
+    return describes_drafter(path)
 
 
 def _separate_head(path: Path, checkpoint: Checkpoint) -> HeadWeights:
+    if not is_gguf(path) and describes_drafter(path):
+        return open_drafter(path, checkpoint.config)
+    if checkpoint.config.recipe.has_assistant:
+        if not is_gguf(path):
+            raise MtpError(f"{path} is no assistant, DFlash or EAGLE-3 head; Gemma 4 can use no other, so give one")
+        from .gguf_assistant import open_gguf_assistant
+
+        return open_gguf_assistant(path, checkpoint.config)
     if not is_gguf(path):
-        return (open_drafter if describes_drafter(path) else open_head)(path, checkpoint.config)
+        return open_head(path, checkpoint.config)
     if not checkpoint.config.recipe.holds_head:
         raise MtpError(f"{path} cannot be the head of a {checkpoint.config.architecture} model; use `mtp train-head`")
     from .gguf_layout import open_gguf_head
@@ -76,11 +89,14 @@ def open_checkpoint(
         if describes_drafter(path):
             raise MtpError(f"{path} holds only a head; pass it as --head, and the model that it drafts for as --model")
         checkpoint = open_folder(path, with_head=head is None)
+        if head is None and checkpoint.config.recipe.has_assistant and (path / FOLDER / "config.json").exists():
+            head = path / FOLDER
     else:
         from .gguf_layout import open_gguf
 
         checkpoint = open_gguf(path, with_head=head is None)
-        if head is None and checkpoint.head is None and checkpoint.config.recipe.holds_head:
+        recipe = checkpoint.config.recipe
+        if head is None and checkpoint.head is None and (recipe.holds_head or recipe.has_assistant):
             beside = head_file_for(checkpoint.path.name, [file.name for file in path.parent.iterdir()])
             head = path.with_name(beside) if beside else None
     if head is not None:

@@ -15,7 +15,7 @@ from ..config import ModelConfig
 from ..families import family_of
 from ..files import read_json
 from ..keys import Keys
-from ..schema import Spec, Tensors, floats, head_experts, head_schema, trunk_schema
+from ..schema import Spec, Tensors, floats, head_experts, head_schema, idle_modules, trunk_schema
 from ..tokenizer import folder_tokenizer
 from .config_json import config_warnings, parse_config, text_keys
 from .generation_config import sampling_defaults
@@ -142,6 +142,8 @@ def open_folder(folder: Path, with_head: bool) -> Checkpoint:
     """A folder's trunk and head. The head's norms are left as they are stored."""
     content = read_json(folder / "config.json")
     config, settings = (parse_config(content, folder / "config.json"), Keys(content, folder / "config.json"))
+    if not config.cached_layers:
+        raise MtpError(f"{settings.origin}: every layer shares KV, so none has any; restore the original configuration")
     present = listing(folder)
     files = shard_names(folder, present, lambda name: not is_vision(name))
     if not files:
@@ -162,7 +164,7 @@ def open_folder(folder: Path, with_head: bool) -> Checkpoint:
 
     schema = trunk_schema(config)
     tensors, raw = take(source, schema), _raw_trunk(source)
-    source.refuse_unused(lambda name: not name.startswith("mtp."))
+    source.refuse_unused(lambda name: not name.startswith(("mtp.", *(f"{n}." for n in idle_modules(config)))))
     if config.recipe.raw_norms and not any(config.recurrent):  # no conv to go by
         raw = not source.places["norm.weight"][1].startswith("language_model.") and "mtp_bench" not in content
     if raw:
@@ -171,7 +173,7 @@ def open_folder(folder: Path, with_head: bool) -> Checkpoint:
     head, stored = None, dict(source.arrays)
     if with_head and config.recipe.holds_head and source.has_head:
         head = _head(source, config, settings, embedded=True)
-    elif with_head and (sidecar := sidecar_name(settings, present)):
+    elif with_head and not config.recipe.has_assistant and (sidecar := sidecar_name(settings, present)):
         beside = TensorFiles.of(folder / sidecar, [folder / sidecar], config, settings)
         head = _head(beside, config, settings, embedded=False)
         stored |= {name if beside.has_head else f"mtp.{name}": array for name, array in beside.arrays.items()}

@@ -33,6 +33,11 @@ def is_vision(name: str) -> bool:
     return bare_name(name).startswith(("visual.", "vision_tower."))
 
 
+def is_other_tower(name: str) -> bool:
+    """Whether a tensor is of one of Gemma's encoders of images and sound, which are never run."""
+    return bare_name(name).startswith(("audio_tower.", "embed_audio.", "embed_vision.", "vision_embedder."))
+
+
 def is_head(name: str) -> bool:
     return bare_name(name).startswith("mtp.")
 
@@ -62,7 +67,7 @@ class TensorFiles:
         source, family = cls(origin, config, fp8_block(settings)), family_of(config)
         for file in files:
             for name, array in map_tensors(file).items():
-                if is_vision(name):
+                if is_vision(name) or is_other_tower(name):
                     continue
                 ours = family.our_name(bare_name(name))
                 if ours in source.arrays and not same_values(array, source.arrays[ours]):

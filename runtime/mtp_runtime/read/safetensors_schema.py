@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mtp_kernels.errors import MtpError
 from mtp_kernels.weights import Stack, Weight
 
 from ..families import family_of
@@ -26,10 +27,21 @@ def _find(source: TensorFiles, module: str, spec: Spec, joined: list[Joined]) ->
     if spec.kind == "matrix":
         return read_matrix(source, module, spec.shape)
     name = with_suffix(module)
+    if spec.kind == "ids":
+        return _every_token(source, name, spec.shape)
     values = source.floats(name)
     conv_forms = [(spec.shape[0], 1, spec.shape[-1]), (*spec.shape, 1)]
     source.expect(name, *(conv_forms if spec.kind == "conv" else [spec.shape]))
     return Weight.of(values.astype(np.float32).reshape(spec.shape))
+
+
+def _every_token(source: TensorFiles, name: str, shape: tuple[int, ...]) -> Weight:
+    """The tokens in some order. A sketch has zeros instead."""
+    ids = source.array(name)
+    source.expect(name, shape)
+    if ids.dtype.kind not in "iu" or (ids.any() and not np.array_equal(np.sort(ids), np.arange(len(ids)))):
+        raise MtpError(f"{source.places[name][0]}: {name} must list each token's id once; download it again")
+    return Weight.of(ids.astype(np.float32))
 
 
 def _is_transposed(source: TensorFiles, owner: str, experts: int, width: int, inner: int) -> bool:

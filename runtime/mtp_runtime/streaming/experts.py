@@ -208,12 +208,13 @@ class StreamedExperts:
     def __call__(self, x: Array, weights: Moe) -> Mixture:
         """What `ops.moe` gives, from the same sums in the same order."""
         stream, ops = self._stream, self._stream.ops
-        guessed_rows, logits = self._guesses(x, weights)  # first, so that a lazy back end has them with the routing
+        # First, so that a lazy back end has them with the routing.
+        guessed_rows, logits = self._guesses(weights.routed_by(x), weights)
         chosen, shares = ops.route(x, weights)
         pairs: dict[int, list[int]] = {}
         for pair, expert in enumerate(chosen.ravel().tolist()):
             pairs.setdefault(expert, []).append(pair)
-        results, order = [], []
+        results, order, feed = [], [], ops.gelu_mlp if weights.gelu else ops.mlp
         # Experts are used in the order of their last mention in the pass's `Routing`, from which a replay can follow.
         mentions = chosen
         if not stream.looks_ahead:
@@ -231,11 +232,12 @@ class StreamedExperts:
                 ops.start(shared := ops.mlp(x, weights.shared))
             for expert, mlp in filter(None, arrivals):
                 rows = [pair // weights.top_k for pair in pairs[expert]]
-                results.append(ops.mlp(x if len(rows) == len(chosen) else x[ops.tokens(rows)], mlp))
+                results.append(feed(x if len(rows) == len(chosen) else x[ops.tokens(rows)], mlp))
                 order += pairs[expert]
                 # Lazy work holds on to its weights, so it must end before their slot is filled again.
                 ops.finish(results[-1:]) if len(pairs) > stream.slots else ops.start(results[-1])
         joined_results = ops.join(results)
         results.clear()
         ranked = joined_results[ops.tokens(np.argsort(order).tolist())]
-        return Mixture(ops.mix_experts(x, weights, shared, shares, ranked), chosen, shares)
+        weighted = ops.weighted(weights, chosen, shares)
+        return Mixture(ops.mix_experts(x, weights, shared, weighted, ranked), chosen, shares)

@@ -1,4 +1,4 @@
-"""Writes a DFlash, DFlash 2, DSpark or EAGLE-3 head in the layout that its config has."""
+"""Writes a head that is not MTP's in the layout that its config has."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mtp_kernels.errors import MtpError
-from mtp_kernels.weights import Weight, round_to
+from mtp_kernels.weights import Weight
 
 from ..checkpoint import HeadWeights
 from ..files import creating, read_json, write_json
@@ -16,8 +15,8 @@ from ..head_kinds.base import Design
 from ..read.safetensors_file import DTYPES, Entry
 from ..schema import Tensors, floats, with_suffix
 from .safetensors_stream import write_safetensors
-from .siblings import Progress, overflow_error
-from .tensors import Storage
+from .siblings import Progress
+from .tensors import Storage, checked_values
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 # Other engines hold the codebooks as bare arrays, and the confidence head is a single row.
@@ -29,16 +28,8 @@ def without_quantization(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _encoded(weight: Weight, storage: Storage, origin: Path, name: str) -> list[NDArray[Any]]:
-    pieces = []
-    for rows in weight.row_slices():
-        values = weight[rows].decode()
-        size = np.abs(values).max()
-        if not np.isfinite(size):
-            raise MtpError(f"{origin}: {name} holds a NaN or an infinity; download it again")
-        if not np.isfinite(round_to(size[None], storage.scale_type or storage.encoding)):
-            raise overflow_error(origin, name, size)
-        pieces.append(storage.encode(values).arrays)
-    return [np.concatenate(same) for same in zip(*pieces, strict=True)]
+    pieces = [storage.encode(values).arrays for values in checked_values(weight, storage, origin, name)]
+    return [np.concatenate(same).reshape(*weight.shape[:-1], -1) for same in zip(*pieces, strict=True)]
 
 
 def stored_arrays(
@@ -59,7 +50,8 @@ def stored_arrays(
         packs = bits and spec.kind == "matrix" and not spec.shape[-1] % group and not name.endswith(_NEVER_PACKED)
         storage = Storage(f"affine{bits}", group, dtype) if packs else Storage(dtype)
         names = (with_suffix(module), f"{module}.scales", f"{module}.biases")
-        arrays |= zip(names, _encoded(weight, storage, origin, name), strict=False)
+        encoded = [weight.data.astype(np.int64)] if spec.kind == "ids" else _encoded(weight, storage, origin, name)
+        arrays |= zip(names, encoded, strict=False)
         progress(done, len(specs))
     if "d2t" in tensors:
         arrays["d2t"] = floats(tensors, "d2t").astype(np.int64)
@@ -67,9 +59,18 @@ def stored_arrays(
     return arrays
 
 
-def write_drafter(head: HeadWeights, target: Path, dtype: str, bits: int, group: int, progress: Progress) -> None:
+def write_drafter(
+    head: HeadWeights,
+    target: Path,
+    dtype: str,
+    bits: int,
+    group: int,
+    progress: Progress,
+    config: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes it with that config, or with its own."""
     assert head.design
-    settings = without_quantization(read_json(head.file.parent / "config.json"))
+    settings = without_quantization(config or read_json(head.file.parent / "config.json"))
     if bits:
         settings["quantization"] = settings["quantization_config"] = {
             "group_size": group,

@@ -1,7 +1,7 @@
 """Writes a model as GGUF, head included."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from mtp_kernels.weights import Floats
 from ..checkpoint import Checkpoint, Wiring
 from ..config import ModelConfig
 from ..families import family_of
+from ..families.gemma4 import ASSISTANT_IN_GGUF
 from ..files import creating
 from ..read.gguf_names import FLOAT_NAMES, ROPE_FACTORS, SYNTHETIC_KEY, tensor_name
 from ..tokenizer import Tokenizer
@@ -45,16 +46,19 @@ def write_file(
     synthetic: bool,
     progress: Progress,
     source: Checkpoint | None = None,
+    more_keys: Mapping[str, int] = {},
 ) -> None:
     """Writes the tensors and what describes them, with the stop tokens and sampling defaults of any `source`."""
     stretch = rope_factors(config)
     with creating(target) as path:
-        writer = gguf.GGUFWriter(path, family_of(config).gguf_name)
+        writer = gguf.GGUFWriter(path, family_of(config).gguf_name if config.cached_layers else ASSISTANT_IN_GGUF)
         writer.add_name(target.stem)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         if synthetic:
             writer.add_bool(SYNTHETIC_KEY, True)
         add_shape(writer, config, has_head=any(tensor.parameter.of_head for tensor in tensors))
+        for key, value in more_keys.items():
+            writer.add_uint32(f"{writer.arch}.{key}", value)
         add_tokenizer(writer, tokenizer, config.vocabulary)
         if source:
             add_defaults(writer, source)

@@ -8,6 +8,7 @@ from typing import Any
 import gguf
 import numpy as np
 from gguf import TokenType
+from tokenizers.models import BPE
 
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_kernels.weights import Floats
@@ -16,11 +17,13 @@ from ..checkpoint import Checkpoint
 from ..config import ModelConfig
 from ..families import family_of
 from ..read.gguf_names import SAMPLING_NAMES, SAMPLING_PREFIX, STOPS_KEY
-from ..read.gguf_tokenizer import PRE_TOKENIZERS, SPECIAL_KEYS
+from ..read.gguf_tokenizer import GEMMA, PRE_TOKENIZERS, SPACE, SPECIAL_KEYS
 from ..rope import Yarn, yarn_gain
 from ..tokenizer import Tokenizer
 
 _TELLTALE = "It's 12345 cafe\u0301s,\n\n  (हिन्दी) I'VE a1 "  # each known pattern splits this differently
+# Gemma's markup, which llama.cpp's parser sees only in tokens that are not control tokens.
+_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
 
 
 def _is_linear(config: ModelConfig) -> bool:
@@ -29,6 +32,8 @@ def _is_linear(config: ModelConfig) -> bool:
 
 def rope_factors(config: ModelConfig) -> Floats:
     """The tensor for a scaling that no key describes, which may be empty."""
+    if wide := config.global_attention:  # it is for those layers alone
+        return np.where(np.arange(wide.head_size // 2) < wide.turning, 1, 1e30).astype(np.float32)
     stretch = np.array(() if _is_linear(config) else config.rope_stretch, np.float32)
     if stretch.size and not family_of(config).gguf_rope_factors:
         raise MtpError(f"this RoPE scaling for {config.architecture} cannot be written as GGUF; use --format mlx")
@@ -63,6 +68,7 @@ def add_shape(writer: gguf.GGUFWriter, config: ModelConfig, has_head: bool) -> N
         "attention.key_length": config.head_size,
         "attention.value_length": config.head_size,
         "rope.dimension_count": config.rotated,
+        "rope.freq_base": float(config.rope_theta),
         **{f"rope.scaling.{key}": value for key, value in _rope_scaling(config).items()},
         **family_of(config).to_gguf(config),
     }
@@ -74,7 +80,6 @@ def add_shape(writer: gguf.GGUFWriter, config: ModelConfig, has_head: bool) -> N
     adders |= {str: writer.add_string, bool: writer.add_bool}
     for key, value in keys.items():
         adders[type(value)](f"{writer.arch}.{key}", value)
-    writer.add_rope_freq_base(config.rope_theta)
     writer.add_layer_norm_rms_eps(config.eps)
 
 
@@ -107,23 +112,36 @@ def _pre_tokenizer_name(tokenizer: Tokenizer) -> str:
     )
 
 
+def _is_gemmas(tokenizer: Tokenizer) -> bool:
+    """Whether it merges characters, with a mark for spaces and bytes for what it lacks, and never splits a text."""
+    backend, marked = tokenizer.backend, _TELLTALE.replace(" ", SPACE)
+    normalized = backend.normalizer.normalize_str(_TELLTALE) if backend.normalizer else _TELLTALE
+    pieces = backend.pre_tokenizer.pre_tokenize_str(normalized) if backend.pre_tokenizer else [(normalized, None)]
+    merges = isinstance(backend.model, BPE) and backend.model.byte_fallback
+    return bool(merges and [piece for piece, _ in pieces] == [marked])
+
+
 def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer | None, vocabulary: int) -> None:
     if tokenizer is None:
         writer.add_tokenizer_model("none")
         return
     backend = tokenizer.backend
     description = json.loads(backend.to_str())
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_pre_tokenizer_name(tokenizer))
+    writer.add_tokenizer_model(GEMMA if (is_gemmas := _is_gemmas(tokenizer)) else "gpt2")
+    writer.add_add_space_prefix(False) if is_gemmas else writer.add_tokenizer_pre(_pre_tokenizer_name(tokenizer))
     tokens = [backend.id_to_token(number) for number in range(vocabulary)]
     kinds = [TokenType.UNUSED if t in (None, f"[PAD{n}]") else TokenType.NORMAL for n, t in enumerate(tokens)]
+    for number in (backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256 * is_gemmas)):
+        if number is not None and number < vocabulary:
+            kinds[number] = TokenType.BYTE
     for number, added in backend.get_added_tokens_decoder().items():
         if number < vocabulary:
-            kinds[number] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+            is_hidden = added.special and added.content not in _SHOWN
+            kinds[number] = TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
     writer.add_token_list([f"[PAD{number}]" if token is None else token for number, token in enumerate(tokens)])
     writer.add_token_types(kinds)
     writer.add_token_merges([" ".join(pair) for pair in description["model"]["merges"]])
-    if _normalizes(tokenizer, description["normalizer"]):
+    if not is_gemmas and _normalizes(tokenizer, description["normalizer"]):
         writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
     special = {name: backend.token_to_id(tokenizer.special.get(name, "")) for name in SPECIAL_KEYS}
     sample = backend.encode("a")  # GGUF can put BOS before a text, and EOS after it

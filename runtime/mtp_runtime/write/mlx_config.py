@@ -41,6 +41,16 @@ def with_nested_yarn(settings: Mapping[str, Any], config: ModelConfig) -> dict[s
     return outer | {"text_config": text} if settings.get("text_config") else text
 
 
+def spelt_out(settings: Mapping[str, Any], config: ModelConfig) -> dict[str, Any]:
+    """A config in the nested form, with every key that shapes the text model, and nothing of other towers."""
+    family = family_of(config)
+    outer = {key: value for key, value in settings.items() if key not in ("audio_config", "architectures")}
+    text = (outer.get("text_config") or outer) | shape_settings(config) | family.to_config(config)
+    text = {key: value for key, value in text.items() if not key.startswith("quantization")}
+    outer = outer if outer.get("text_config") else {key: outer.get(key) for key in ("model_type", "eos_token_id")}
+    return outer | {"vocab_size": config.vocabulary, "text_config": text | {"model_type": f"{family.name}_text"}}
+
+
 def _stretch_section(config: ModelConfig) -> dict[str, Any]:
     """The scaling that would give GGUF's factors. In Llama 3's, what a pair keeps is linear in its frequency."""
     stretch = np.array(config.rope_stretch or [1.0])
@@ -79,8 +89,10 @@ def shape_settings(config: ModelConfig) -> dict[str, Any]:
 def _implied_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     config, family, tokenizer = checkpoint.config, family_of(checkpoint.config), checkpoint.tokenizer
     own = {key: shortest(value) for key, value in family.to_config(config).items()}
-    rope = own.pop("rope_parameters", {}) | {"rope_theta": shortest(config.rope_theta)}
-    rope |= yarn_section(config.yarn) if config.yarn else _stretch_section(config)
+    rope = own.pop("rope_parameters", {})
+    if not config.global_attention:  # else the family has given a section for each type of layer
+        rope["rope_theta"] = shortest(config.rope_theta)
+        rope |= yarn_section(config.yarn) if config.yarn else _stretch_section(config)
     text = own | {
         **shape_settings(config),
         "attention_bias": bool(config.biased),

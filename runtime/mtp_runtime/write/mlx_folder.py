@@ -16,7 +16,7 @@ from ..read.safetensors_file import DTYPES, Entry
 from ..read.safetensors_layout import INDEX, SIDECAR
 from ..schema import with_suffix
 from ..tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, Tokenizer
-from .mlx_config import from_gguf, generation_settings, with_nested_yarn, yarn_section
+from .mlx_config import from_gguf, generation_settings, spelt_out, with_nested_yarn, yarn_section
 from .safetensors_stream import write_safetensors
 from .siblings import Progress
 from .tensors import Parameter, Planned, Storage, reencoded
@@ -69,6 +69,8 @@ def mlx_settings(
         settings["rope_theta"] = config.rope_theta
         stretch = (settings.get("rope_scaling") or settings.get("rope_parameters")) if config.rope_stretch else None
         settings["rope_scaling"] = yarn_section(config.yarn) if config.yarn else stretch
+    elif config.global_attention:  # mlx-lm has other defaults for these, and lacks transformers' newer keys
+        settings = spelt_out(settings, config)
     elif config.yarn:
         settings = with_nested_yarn(settings, config)
     schemes = {

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from mtp_kernels.errors import MtpError
-from mtp_kernels.weights import FLOAT_TYPES, Floats, Weight, matrices, round_to
+from mtp_kernels.weights import FLOAT_TYPES, Floats, Stack, Weight, matrices, round_to
 
 from ..checkpoint import Checkpoint, HeadWeights
 from ..config import ModelConfig
@@ -67,24 +68,25 @@ def parameters(config: ModelConfig, has_head: bool, head: HeadWeights | None = N
     return [Parameter(name, of_head, spec) for of_head, schema in schemas.items() for name, spec in schema.items()]
 
 
-def _stored_values(checkpoint: Checkpoint, parameter: Parameter, storage: Storage) -> Iterator[Floats]:
-    tensors = checkpoint.head.tensors if parameter.of_head and checkpoint.head else checkpoint.tensors
-    name = "mtp." * parameter.of_head + parameter.name
+def checked_values(stack: Stack, storage: Storage, origin: Path, name: str) -> Iterator[Floats]:
+    """A tensor's runs of rows, each of which is finite and within the storage's range."""
     dtype = storage.encoding if storage.encoding in FLOAT_TYPES else storage.scale_type or "float16"
-    for matrix in matrices(tensors[parameter.name]):
+    for matrix in matrices(stack):
         for rows in matrix.row_slices():
             values = matrix[rows].decode()
             size = np.abs(values).max()
             if not np.isfinite(size):
-                raise MtpError(f"{checkpoint.path}: {name} holds a NaN or an infinity; download it again")
+                raise MtpError(f"{origin}: {name} holds a NaN or an infinity; download it again")
             if not np.isfinite(round_to(size[None], dtype)):
-                raise overflow_error(checkpoint.path, name, size)
+                raise overflow_error(origin, name, size)
             yield values
 
 
 def _values(checkpoint: Checkpoint, parameter: Parameter, storage: Storage) -> Iterator[Floats]:
     """A tensor's rows, in Hugging Face's order."""
-    pieces, config = _stored_values(checkpoint, parameter, storage), checkpoint.config
+    tensors = checkpoint.head.tensors if parameter.of_head and checkpoint.head else checkpoint.tensors
+    name, config = "mtp." * parameter.of_head + parameter.name, checkpoint.config
+    pieces = checked_values(tensors[parameter.name], storage, checkpoint.path, name)
     return reordered(config, parameter.name, pieces, to_gguf=False) if config.gguf_order else pieces
 
 

@@ -16,6 +16,11 @@ def whole_steps(rows: int) -> int:
     return rows + -rows % _STEP
 
 
+def steps_within(rows: int) -> int:
+    """That many rows, rounded down."""
+    return rows - rows % _STEP
+
+
 def _bit_stream(codes: Array, bits: int) -> Array:
     """Whole numbers, packed along the last axis as `mx.dequantize` reads them."""
     stream = (codes.astype(mx.uint32)[..., None] >> mx.arange(bits, dtype=mx.uint32)) & 1
@@ -129,6 +134,10 @@ class Store:
         slots = mx.array([start + row for row in path])
         for held in self.arrays:
             held[:, :, start : start + len(path)] = held[:, :, slots]
+
+    def drop(self, rows: int) -> None:
+        """Frees the first rows, which are whole steps."""
+        self.arrays = [mx.contiguous(array[:, :, rows:]) for array in self.arrays]
 
     def first(self, rows: int) -> list[Array]:
         return [array[:, :, :rows] for array in self.arrays]

@@ -9,11 +9,11 @@ import numpy as np
 from mlx_lm.models.gated_delta import gated_delta_update
 
 from ...grids import Grid, coordinates
-from ...ops import Array, AttentionSpec, GatedDeltaSpec
+from ...ops import Array, AttentionSpec, GatedDeltaSpec, Vantage
 from ...trees import Tree
 from ...weights import Floats, round_to
 from .attention import attend
-from .kv import Store, codec, whole_steps
+from .kv import Store, codec, steps_within, whole_steps
 from .memory import ALLOCATOR
 
 
@@ -50,6 +50,12 @@ def exact_gelu(x: Array) -> Array:
 @partial(mx.compile, shapeless=True)
 def gelu_gate(gate: Array, x: Array) -> Array:
     return (tanh_gelu(gate.astype(mx.float32)) * x).astype(gate.dtype)
+
+
+@partial(mx.compile, shapeless=True)
+def soft_cap(logits: Array, cap: Array) -> Array:
+    wide = logits.astype(mx.float32)
+    return mx.where(wide.abs() < mx.inf, cap * mx.tanh(wide / cap), mx.nan)
 
 
 @partial(mx.compile, shapeless=True)
@@ -152,7 +158,8 @@ class AttentionLayer:
         self.query_norm, self.key_norm = (
             None if norm is None else device_gamma(norm, dtype) for norm in (spec.query_norm, spec.key_norm)
         )
-        self.periods = mx.array(1 / spec.frequencies)  # what MLX calls `freqs`
+        with np.errstate(divide="ignore"):  # a pair may stand still
+            self.periods = mx.array(1 / spec.frequencies)  # what MLX calls `freqs`
         self.codecs = [codec(name, spec.size) for name in spec.stored or (dtype, dtype)]
 
     def place(self, heads: Array, gamma: Array | None, position: int | Array) -> Array:
@@ -187,7 +194,7 @@ class AttentionLayer:
 class KvCache:
     def __init__(self, layer: AttentionLayer) -> None:
         self.layer = layer
-        self.length = 0
+        self.length = self.first = 0  # the stores start with the row `first`
         self.keys, self.values = map(Store, layer.codecs)
         self._grids: Sequence[Grid] = ()
         self._axes: Sequence[int] = ()
@@ -212,8 +219,14 @@ class KvCache:
         self.length = length
 
     def gather(self, start: int, path: Sequence[int]) -> None:
-        self.keys.gather(start, path)
-        self.values.gather(start, path)
+        self.keys.gather(start - self.first, path)
+        self.values.gather(start - self.first, path)
+
+    def forget(self, before: int) -> None:
+        if (count := steps_within(before - self.first)) > 0:
+            self.keys.drop(count)
+            self.values.drop(count)
+            self.first += count
 
     def copy(self) -> "KvCache":
         other = copy.copy(self)
@@ -226,19 +239,27 @@ class KvCache:
     def forward(self, q: Array | None, k: Array, v: Array, tree: Tree | None) -> Array:
         layer, spec = self.layer, self.layer.spec
         start, end = self.length, self.length + k.shape[0]
-        position = partial(self._positions, end, tree=tree)
-        keys = layer.place(k.reshape(-1, spec.kv_heads, spec.size), layer.key_norm, position(k.shape[0]))
-        self.keys.write(start, keys)
-        self.values.write(start, v.reshape(-1, spec.kv_heads, spec.size).swapaxes(0, 1)[None])
+        keys = layer.place(k.reshape(-1, spec.kv_heads, spec.size), layer.key_norm, self._positions(end, len(k), tree))
+        self.keys.write(start - self.first, keys)
+        self.values.write(start - self.first, v.reshape(-1, spec.kv_heads, spec.size).swapaxes(0, 1)[None])
         self.length = end
         if whole_steps(start) != whole_steps(end):
             ALLOCATOR.clear_cache()  # the buffers of the last step are too small from here on
-        if q is None:
-            return None
+        return None if q is None else self.recall(layer, q, tree)
 
-        count = q.shape[0]
+    def recall(self, layer: AttentionLayer, q: Array, view: Tree | Vantage | None) -> Array:
+        spec, count = layer.spec, q.shape[0]
+        position: int | Array
+        if isinstance(view, Vantage):
+            held = view.end - self.first
+            position = view.position if count == 1 else mx.full(count, view.position)
+            is_masked = count > 1 or 0 < spec.window < held
+            mask = mx.array(spec.sight(held, 1)[1].repeat(count, 0)) if is_masked else None
+        else:
+            held, position = self.length - self.first, self._positions(self.length, count, view)
+            is_masked = bool(view) or 0 < spec.window < held or not spec.causal
+            mask = mx.array(spec.sight(held, count, view)[1]) if is_masked else None
         q = q.reshape(count, spec.heads, -1)
-        queries = layer.place(q[..., : spec.size], layer.query_norm, position(count))
-        mask = mx.array(spec.sight(end, count, tree)[1]) if tree or spec.window or not spec.causal else None
-        mixed = attend(queries, self.keys, self.values, end, spec.score_scale, mask)[0].swapaxes(0, 1)
+        queries = layer.place(q[..., : spec.size], layer.query_norm, position)
+        mixed = attend(queries, self.keys, self.values, held, spec.score_scale, mask)[0].swapaxes(0, 1)
         return (sigmoid_gate(q[..., spec.size :], mixed) if spec.gated else mixed).reshape(count, -1)

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from ...errors import MtpError
-from ...ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mixture, Mlp, Moe, Ops
+from ...ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mixture, Mlp, Moe, Ops, Vantage
 from ...trees import Tree
 from ...weights import Floats, Stack
 from . import mixers
@@ -99,7 +99,9 @@ class MlxOps(Ops):
     def read_state(self, state: Any) -> tuple[Floats, Floats]:
         if isinstance(state, mixers.GatedDeltaState):
             return self.read_floats(state.memory[0].swapaxes(1, 2)), self.read_floats(state.window)
-        keys, values = (s.codec.rotate(s.read(state.length), back=True)[0] for s in (state.keys, state.values))
+        keys, values = (
+            s.codec.rotate(s.read(state.length - state.first), back=True)[0] for s in (state.keys, state.values)
+        )
         return self.read_floats(keys), self.read_floats(values)
 
     def start(self, *arrays: Array) -> None:
@@ -165,12 +167,21 @@ class MlxOps(Ops):
     def argmax(self, x: Array, weight: Handle) -> Array:
         return self.sampler.best(self.logits(x, weight))
 
+    def soft_cap(self, logits: Array, cap: float) -> Array:
+        return mixers.soft_cap(logits, mx.array(cap))
+
+    def best(self, logits: Array) -> Array:
+        return self.sampler.best(logits)
+
     def mlp(self, x: Array, weights: Mlp) -> Array:
         return weights.down.times(mixers.silu_gate(weights.gate.times(x), weights.up.times(x)))
 
     def route(self, x: Array, weights: Moe) -> tuple[Ids, Array]:
-        chosen, shares = choose_experts(weights.router.times(x), weights)
+        chosen, shares = choose_experts(weights.router.times(weights.routed_by(x)), weights)
         return np.array(chosen).astype(np.int32), shares
+
+    def weighted(self, weights: Moe, experts: Array, shares: Array) -> Array:
+        return shares if weights.gains is None else super().weighted(weights, mx.array(experts), shares)
 
     def mix_experts(self, x: Array, weights: Moe, shared: Array | None, shares: Array, results: Array) -> Array:
         routed = (results.reshape(*shares.shape, -1) * shares[..., None]).sum(1)
@@ -180,18 +191,21 @@ class MlxOps(Ops):
 
     def moe(self, x: Array, weights: Moe) -> Mixture:
         assert weights.experts
-        k, (chosen, shares) = weights.top_k, choose_experts(weights.router.times(x), weights)
+        k, (chosen, shares) = weights.top_k, choose_experts(weights.router.times(weights.routed_by(x)), weights)
         is_sorted = chosen.size >= _SORT_FROM
         inputs, experts = mx.expand_dims(x, (1, 2)), chosen
         if is_sorted:
             order = mx.argsort(chosen.flatten())
             inputs, experts = x[order // k][:, None], chosen.flatten()[order]
         gate, up = (stack.gather_times(inputs, experts, is_sorted) for stack in weights.experts[:2])
-        results = weights.experts.down.gather_times(mixers.silu_gate(gate, up), experts, is_sorted)
+        gated = (mixers.gelu_gate if weights.gelu else mixers.silu_gate)(gate, up)
+        results = weights.experts.down.gather_times(gated, experts, is_sorted)
         if is_sorted:
             results = results[mx.argsort(order)]
         shared = weights.shared and self.mlp(x, weights.shared)
-        return Mixture(self.mix_experts(x, weights, shared, shares, results), chosen, shares)
+        return Mixture(
+            self.mix_experts(x, weights, shared, self.weighted(weights, chosen, shares), results), chosen, shares
+        )
 
     def gated_delta(
         self, state: Any, *, qkv: Array, z: Array, a: Array, b: Array, speculative: bool, tree: Tree | None = None
@@ -200,3 +214,6 @@ class MlxOps(Ops):
 
     def attention(self, cache: Any, *, q: Array | None, k: Array, v: Array, tree: Tree | None = None) -> Array:
         return cache.forward(q, k, v, tree)
+
+    def recall(self, layer: Handle, cache: Any, q: Array, view: Tree | Vantage | None = None) -> Array:
+        return cache.recall(layer, q, view)
