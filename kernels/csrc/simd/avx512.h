@@ -98,12 +98,22 @@ MTP_INLINE Bytes high_words(Bytes a, Bytes b) { return (Bytes)_mm512_unpackhi_ep
 MTP_INLINE Bytes low_halves(Bytes a, Bytes b) { return (Bytes)_mm512_unpacklo_epi64((__m512i)a, (__m512i)b); }
 MTP_INLINE Bytes high_halves(Bytes a, Bytes b) { return (Bytes)_mm512_unpackhi_epi64((__m512i)a, (__m512i)b); }
 
-// One permutation serves 64 entries, and the indices' higher bits choose among those.
+// One permutation serves 64 entries, and the indices' higher bits choose among those. Past 512 entries, loading each
+// one is as quick, and quicker on a core that another thread shares.
 template <int Entries, int Count>
 MTP_INLINE void look_up_shorts(const uint8_t* table, Shorts (&x)[Count]) {
   if constexpr (Entries == 64) {
     const __m512i low = load<__m512i>(table), high = load<__m512i>(table + kBytes);
     MTP_UNROLLED for (Shorts& some : x) some = (Shorts)_mm512_permutex2var_epi16(low, (__m512i)some, high);
+  } else if constexpr (Entries > 512) {
+    uint16_t index[Count][32];
+    MTP_UNROLLED for (int i = 0; i < Count; ++i) store(index[i], x[i]);
+    asm("" : "+m"(index));  // loading each index is quicker than extracting it
+    MTP_UNROLLED for (int i = 0; i < Count; ++i) {
+      auto piece = [&](int n) MTP_LAMBDA { return (__m128i)look_up_eight(table, index[i] + 8 * n); };
+      const __m512i front = _mm512_castsi256_si512(_mm256_set_m128i(piece(1), piece(0)));
+      x[i] = (Shorts)_mm512_inserti64x4(front, _mm256_set_m128i(piece(3), piece(2)), 1);
+    }
   } else {
     Shorts low[Count], high[Count];
     MTP_UNROLLED for (int i = 0; i < Count; ++i) low[i] = high[i] = x[i];
