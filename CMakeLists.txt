@@ -17,7 +17,8 @@ option(MTP_EVERY_TARGET "Fail if the compiler lacks an instruction set" OFF)
 find_package(Threads REQUIRED)
 add_library(mtp_engine STATIC
   ${src}/attention.cpp ${src}/bus_guard.cpp ${src}/dispatch.cpp ${src}/engine.cpp
-  ${src}/feed_forward.cpp ${src}/gated_delta.cpp ${src}/kv_format.cpp ${src}/operations.cpp ${src}/pool.cpp
+  ${src}/feed_forward.cpp ${src}/gated_delta.cpp ${src}/grid_attention.cpp
+  ${src}/kv_format.cpp ${src}/operations.cpp ${src}/pool.cpp
   ${src}/readers.cpp ${src}/routing.cpp
   ${src}/program.cpp ${src}/shortlist.cpp)
 target_compile_options(mtp_engine PRIVATE ${exact_floats})

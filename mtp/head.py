@@ -8,6 +8,7 @@ from mtp_runtime.checkpoint import HeadWeights
 from mtp_runtime.layers import Hidden
 from mtp_runtime.schema import floats
 from mtp_runtime.state import State
+from mtp_runtime.vision.rows import ImageRows
 
 from .networks.assistant import Assistant
 from .networks.base import ChainNetwork, Trunk
@@ -29,13 +30,19 @@ class Head(ChainNetwork):
     def inputs(self, rows: Sequence[Hidden]) -> Hidden:
         if len(rows) == 1:
             return rows[0]
-        return Hidden(self.ops.join([each.normed for each in rows]), self.ops.join([each.residual for each in rows]))
+        normed, residual = (
+            self.ops.join([each.normed for each in rows]),
+            self.ops.join([each.residual for each in rows]),
+        )
+        return Hidden(normed, residual, images=ImageRows.joined([each.images for each in rows]))
 
-    def joined(self, hidden: Hidden, following: Array) -> Array:
-        """What `fc` reads."""
-        ops, eps = self.ops, self.config.eps
+    def joined(self, hidden: Hidden, following: Array, start: int = 0) -> Array:
+        """What `fc` reads. `start` is the index of the first of those tokens in its sequence."""
+        ops, eps, embedded = self.ops, self.config.eps, self.embed(following)
+        if hidden.images and not self._wiring.placeholders:
+            embedded = hidden.images.put(ops, embedded, start)
         halves = [
-            ops.rms_norm(self.embed(following), self._embedding_norm, eps),
+            ops.rms_norm(embedded, self._embedding_norm, eps),
             ops.rms_norm(hidden.residual if self._wiring.pre_norm else hidden.normed, self._hidden_norm, eps),
         ]
         return ops.join(halves[::-1] if self._wiring.hidden_first else halves, axis=1)
@@ -44,7 +51,10 @@ class Head(ChainNetwork):
         self, hidden: Hidden, following: Array, state: State, speculative: bool = False, tree: Tree | None = None
     ) -> Hidden:
         self.ops.enter("drafting")
-        x = self.ops.linear(self.joined(hidden, following), self._fc)
+        if (images := hidden.images) and not self._wiring.plain_positions:
+            shift = min(1, images.grids[0].start)  # a row has the position of the token that it embeds
+            state.lay_out([grid._replace(start=grid.start - shift) for grid in images.grids], images.axes)
+        x = self.ops.linear(self.joined(hidden, following, state.length + 1), self._fc)
         return self._decoder(x, state, speculative, last_only=not speculative, tree=tree)
 
 

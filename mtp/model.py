@@ -3,7 +3,7 @@
 import math
 import operator
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
@@ -26,7 +26,7 @@ from mtp_runtime.footprint import (
     weight_bytes,
 )
 from mtp_runtime.layers import Hidden
-from mtp_runtime.pages import release
+from mtp_runtime.pages import READ_IN, advise, joined, release
 from mtp_runtime.read.head_fit import parse_norms, parse_wiring
 from mtp_runtime.read.opening import open_checkpoint
 from mtp_runtime.savings import IN_MEMORY, Savings
@@ -34,6 +34,10 @@ from mtp_runtime.streaming.budget import canonical_expert_cache, slots_for
 from mtp_runtime.streaming.experts import ExpertStream
 from mtp_runtime.target import Target
 from mtp_runtime.tokenizer import Tokenizer
+from mtp_runtime.vision.images import opened
+from mtp_runtime.vision.placing import Placed, images_of, place, with_images
+from mtp_runtime.vision.rows import ImageFeed
+from mtp_runtime.vision.tower import Tower
 from mtp_runtime.watch import watch
 from mtp_runtime.write.in_memory import quantized
 
@@ -120,6 +124,7 @@ class Model:
         self.ops = ops
         self.lasting: dict[Any, Any] = {}  # what drafters and policies keep from one sequence to the next, by owner
         self.draft_models: dict[Any, Model] = {}
+        self._tower: Tower | None = None
 
     def __repr__(self) -> str:
         return f"<mtp.Model {self.checkpoint.path}: {self.dtype} on {self.backend} ({self.simd})>"
@@ -182,13 +187,32 @@ class Model:
             raise MtpError(f"{self.checkpoint.path} has no MTP head; give one with --head")
         return predictor_of(self.head)
 
-    def logits(self, token_ids: Iterable[int]) -> Floats:
-        """Float32 [tokens, vocabulary]: row i scores the token after `token_ids[i]`."""
+    def image_feed(self, images: Sequence[Placed]) -> ImageFeed:
+        """What gives one prompt's passes its images. The first prompt that has any loads the tower."""
+        if images and self._tower is None:
+            vision, files = self.checkpoint.vision, []
+            arrays = [array for weight in vision.tensors.values() for array in weight.arrays]
+            if BACKENDS[self.backend].maps_weights:
+                files = watch(arrays, self.ops)
+                advise(joined(arrays), READ_IN)
+            with self.ops.loading(release):
+                self._tower = Tower(self.ops, vision, files)
+        return ImageFeed(self._tower, images)
+
+    def logits(self, token_ids: Iterable[int], images: Sequence[Any] | None = None) -> Floats:
+        """Float32 [tokens, vocabulary]: row i scores the token after `token_ids[i]`.
+
+        With `images`, the ids hold each image's run of placeholders, or a single one, which is widened to that.
+        """
         ids, target = checked_ids(self.checkpoint, token_ids), self.target
-        state = target.new_state()
+        if given := opened(images):
+            ids = place(self.checkpoint.vision, ids, given, self.checkpoint.config.context)
+        state, feed, chunks = target.new_state(), self.image_feed(images_of(ids)), []
         with target.ops.running():
-            chunks = (target.ops.tokens(ids[at : at + PREFILL_CHUNK]) for at in range(0, len(ids), PREFILL_CHUNK))
-            logits = np.concatenate([target.logits(target.forward(chunk, state)) for chunk in chunks])
+            for at in range(0, len(ids), PREFILL_CHUNK):
+                tokens, shown = target.ops.tokens(ids[at : at + PREFILL_CHUNK]), feed.rows(at, at + PREFILL_CHUNK)
+                chunks.append(target.logits(target.prefill(tokens, state, shown)))
+        logits = np.concatenate(chunks)
         if not np.isfinite(logits).all():
             raise non_finite_error(self, "model")
         return logits
@@ -207,7 +231,7 @@ def checked_ids(checkpoint: Checkpoint, token_ids: Iterable[int]) -> list[int]:
             raise MtpError(f"token id {token} is out of range; use ids from 0 to {config.vocabulary - 1}")
     if len(ids) > config.context:
         raise MtpError(f"the prompt has {len(ids)} tokens, beyond the model's context of {config.context}; shorten it")
-    return ids
+    return with_images(ids, images_of(token_ids))
 
 
 def non_finite_error(model: Model, whose: str) -> MtpError:
@@ -247,7 +271,8 @@ def open_with(model: Source, options: LoadOptions, sketch_in: Path | None = None
     """The checkpoint that those settings name. They are all checked before any download."""
     values = checked_options(options)
     head = None if values["head"] is None else resolve(values["head"])
-    return open_checkpoint(resolve(model), head, values["head_norms"], values["head_wiring"], sketch_in)
+    seeing = (values["mmproj"], values["max_image_tokens"])
+    return open_checkpoint(resolve(model), head, values["head_norms"], values["head_wiring"], sketch_in, *seeing)
 
 
 def default_backend(checkpoint: Checkpoint, dtype: str, expert_cache: int | str | None = None) -> str:

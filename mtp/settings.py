@@ -85,6 +85,12 @@ class LoadOptions(TypedDict, total=False):
         str,
         Setting("auto", "Overrule how the head is fed: pre-norm, hidden-first, both, or taps=1+4+6.", metavar="WIRING"),
     ]
+    mmproj: Annotated[
+        Source | None, Setting(None, "A GGUF model's vision tower. Default: mmproj-NAME.gguf, if any.", metavar="FILE")
+    ]
+    max_image_tokens: Annotated[
+        int | None, Setting(None, "Scale each image down to this many tokens. Default: the checkpoint's limit.", 1)
+    ]
     backend: Annotated[str | None, Setting(None, "cpu or mlx. Default: mlx on Apple silicon, else cpu.")]
     device: Annotated[str | None, Setting(None, "For mlx: cpu or gpu. Default: the GPU, if MLX has one.")]
     dtype: Annotated[str | None, Setting(None, "bfloat16, float16 or float32. Default: the checkpoint's.")]
@@ -196,6 +202,9 @@ class CallOptions(TypedDict, total=False):
 
     seed: Annotated[int | None, Setting(None, "For sampling. Default: a new one each time.", 0, 2**63 - 1)]
     tools: Annotated[Sequence[Mapping[str, Any]] | None, Setting(None, "In OpenAI's form, for the chat template.")]
+    images: Annotated[
+        Sequence[Any] | None, Setting(None, "Paths, data URLs, bytes or Pillow's images, to go before the question.")
+    ]
     record_routing: Annotated[bool, Setting(False, "Keep each row's experts and router weights, by layer.")]
 
 

@@ -35,6 +35,16 @@ def tiny_model(tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def seeing_model(tiny_model, tmp_path_factory):
+    """seeing_model(kind) is `tiny_model(kind)` with a vision tower."""
+    import seeing
+
+    root = tmp_path_factory.mktemp("seeing")
+    built = functools.cache(lambda kind: seeing.build(tiny_model(kind), root / kind))
+    return lambda kind="moe": built(kind)
+
+
 class Outcome(NamedTuple):
     status: int
     out: str

@@ -401,3 +401,9 @@ class Ops(ABC):
         Without a vantage, the queries are those of the cache's last rows.
         """
         raise NotImplementedError
+
+    def grid_attention(self, layer: Handle, grid: Grid, axes: Sequence[int], *, q: Array, k: Array, v: Array) -> Array:
+        """Attention among the cells of one image, which start at 0. The layer is not causal, and has only RoPE."""
+        cache = self.kv_cache(layer)
+        cache.lay_out([grid], axes)
+        return self.attention(cache, q=q, k=k, v=v)

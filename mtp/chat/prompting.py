@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 from mtp_kernels.errors import MtpError
 from mtp_runtime.tokenizer import Tokenizer
+from mtp_runtime.vision.config import Vision
+from mtp_runtime.vision.placing import images_of
 
+from ..engine.images import Attached
 from .gemma import CHANNEL_NAME, GEMMA
 from .markup import THINK
 
@@ -44,3 +47,11 @@ def chat_prompt(
     for length in sorted(shared):
         borders += [length] * (length - borders[-1] >= _WORTH_A_SNAPSHOT)
     return ChatPrompt(ids, borders[1:], text.rstrip().endswith((THINK, GEMMA.think + CHANNEL_NAME)))
+
+
+def with_its_images(prompt: ChatPrompt, chat: Attached, vision: Vision, most: int) -> ChatPrompt:
+    """The prompt that was made of `chat.messages`, with the images in it and its borders moved past them."""
+    ids, borders = chat.placed(vision, prompt.ids, most), prompt.borders
+    for grid in (image.grid for image in images_of(ids)):
+        borders = [border + (grid.end - grid.start - 1) * (border > grid.start) for border in borders]
+    return ChatPrompt(ids, borders, prompt.reasoning)

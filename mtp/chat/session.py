@@ -1,25 +1,31 @@
 """`mtp chat`: a conversation in the terminal."""
 
 import contextlib
+import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mtp_kernels.errors import MtpError
+from mtp_runtime.vision.images import Image, as_image
 
 from ..engine.generation import Generation, decode_round
+from ..engine.images import attached
 from ..engine.prefixes import Prefixes
 from ..engine.prompts import tokenizer_of
 from ..engine.request import Options
 from ..model import Model
 from ..terminal import note, prefill_progress, printable
 from .parser import Dialect, Text
-from .prompting import chat_prompt
+from .prompting import chat_prompt, with_its_images
 from .reply import Reply
 
-_HELP = "/reset starts again, /quit or Ctrl-D leaves, Ctrl-C stops a reply, and a final \\ continues a line"
+_HELP = (
+    "/reset starts again, /image FILE adds an image to the next question, /quit or Ctrl-D leaves, "
+    "Ctrl-C stops a reply, and a final \\ continues a line"
+)
 _DIM, _GREEN = "2", "32"
 
 
@@ -40,17 +46,42 @@ def _interruptions() -> Iterator[list[int]]:
 
 
 class Session:
-    def __init__(self, model: Model, options: Options, system: str | None, color: bool, prefix_bytes: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        options: Options,
+        system: str | None,
+        color: bool,
+        prefix_bytes: int,
+        images: Sequence[Image] = (),
+    ) -> None:
         self._model, self._options, self._color = model, options, color
         self._tokenizer, self._prefixes = tokenizer_of(model.checkpoint), Prefixes(prefix_bytes)
         self._opening = [{"role": "system", "content": system}] if system else []
-        self._messages = list(self._opening)
+        self._messages: list[dict[str, Any]] = list(self._opening)
+        self._images = list(images)  # that go with the next question
         self._variables = {} if options.get("thinking") is None else {"enable_thinking": options["thinking"]}
         self._start("Hello")  # so that a bad setting shows before the first question
 
+    def _asking(self, question: str) -> dict[str, Any]:
+        parts = [{"type": "image", "image": image} for image in self._images]
+        return {"role": "user", "content": [*parts, {"type": "text", "text": question}] if parts else question}
+
+    def _add_image(self, typed: str) -> None:
+        """Takes a path as it is typed, or as a terminal writes that of a file which is dropped on it."""
+        path = typed if os.path.lexists(typed) else re.sub(r"\\(.)", r"\1", typed.strip("'\""))
+        self._images.append(as_image(path))
+        try:
+            self._start("Hello")
+        except MtpError:
+            self._images.pop()
+            raise
+
     def _start(self, question: str) -> tuple[Reply, list[int]]:
-        messages = [*self._messages, {"role": "user", "content": question}]
-        prompt = chat_prompt(self._tokenizer, messages, self._variables, self._model.checkpoint.config.context)
+        chat, checkpoint = attached([*self._messages, self._asking(question)]), self._model.checkpoint
+        vision = checkpoint.vision if chat.images else None
+        prompt = chat_prompt(self._tokenizer, chat.messages, self._variables, checkpoint.config.context)
+        prompt = with_its_images(prompt, chat, vision, checkpoint.config.context) if vision else prompt
         generation = Generation(self._model, prompt.ids, **self._options)
         return Reply(generation, self._tokenizer, Dialect(reasoning=prompt.reasoning)), prompt.borders
 
@@ -88,7 +119,8 @@ class Session:
             generation.raise_failure()
             generation.keep(self._prefixes)
         answered = {"role": "assistant", "content": said["content"], "reasoning_content": said["reasoning"]}
-        self._messages += [{"role": "user", "content": question}, answered]
+        self._messages += [self._asking(question), answered]
+        self._images = []
         result, acceptance = generation.result(), generation.acceptance
         figures = [f"{reply.tokens} tokens" + (f" at {result.decode_tok_s:.1f} tok/s" if result.decode_tok_s else "")]
         if acceptance.rate is not None:
@@ -122,12 +154,15 @@ class Session:
             if command in ("/quit", "/exit"):
                 return
             if command == "/reset":
-                self._messages = list(self._opening)
+                self._messages, self._images = list(self._opening), []
             elif re.fullmatch("/[a-z]+", command):
                 note(_HELP)
             elif command:
                 try:
-                    self.answer(question)
+                    if command.startswith("/image "):
+                        self._add_image(question.strip()[len("/image") :].strip())
+                    else:
+                        self.answer(question)
                 except MtpError as error:
                     if not interactive:
                         raise

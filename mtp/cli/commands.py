@@ -72,7 +72,7 @@ def inspect(
 
 
 @app.command()
-@with_flags([LOADING["head"], LOADING["head_norms"]])
+@with_flags([LOADING["head"], LOADING["head_norms"], LOADING["mmproj"]])
 def convert(
     source: Annotated[str, Argument(metavar="SRC", help="A folder, a GGUF file, a Hugging Face id, or demo.")],
     target: Annotated[Path, Argument(metavar="DST", help="A folder or GGUF file that does not exist yet.")],
@@ -108,6 +108,8 @@ def convert(
             "{format}, "
             + ("{bits} bits" if bits else "{dtype}")
             + (", head kept" if written["has_head"] else ", no head")
+            + ", vision tower kept" * written["has_tower"]
+            + " in an mmproj file beside it" * (written["has_tower"] and written["format"] == "gguf")
         )
     print(terminal.printable(f"wrote {target}: {detail.format(**written)}"))
 

@@ -1,6 +1,7 @@
 """The commands that decode: `mtp generate`, `mtp chat` and `mtp serve`."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,12 +16,17 @@ from ..terminal import note, print_json, print_table, printable
 from .flags import Json, Profile, was_given, whole_numbers, with_flags
 
 if TYPE_CHECKING:
+    from mtp_runtime.vision.images import Image
+
     from ..engine.generation import Generation
     from ..engine.request import Options
     from ..engine.result import Result
     from ..model import Model
 
 PrefixCache = Annotated[int, Option(min=0, max=10**9, help="Memory for the states of earlier turns; 0 keeps none.")]
+Images = Annotated[
+    list[str] | None, Option("--image", metavar="FILE", help="An image, to go before the question. Repeatable.")
+]
 _PREFIX_CACHE_MB = 2000
 _NOT_IN_CHAT = ("raw", "ignore_eos", "record_routing")
 
@@ -29,19 +35,33 @@ def _settings(*left_out: str, **defaults: Any) -> list[Setting]:
     """Those that a command has flags for, some with defaults of its own."""
     table = {"model": MODEL} | DECODING | LOADING
     table |= {name: replace(table[name], default=default) for name, default in defaults.items()}
-    return [setting for name, setting in table.items() if name not in ("tools", *left_out)]
+    return [setting for name, setting in table.items() if name not in ("tools", "images", *left_out)]
 
 
-def _load(flags: dict[str, Any]) -> tuple["Model", "Options"]:
+def _images(paths: list[str] | None) -> list["Image"]:
+    """The images that `--image` names. They are decoded once here, so that a bad one shows before a model loads."""
+    from mtp_runtime.vision.images import opened
+
+    images = opened(paths)
+    for image in images:
+        image.decoded()
+    return images
+
+
+def _load(flags: dict[str, Any], images: Sequence["Image"] = ()) -> tuple["Model", "Options"]:
     """The model, and the options to generate with. What needs no model is checked first."""
     from ..engine.request import chosen_draft_model, chosen_drafter
-    from ..model import load
+    from ..model import instantiate, open_with
     from ..speculation.registry import ROLES, find, known_name
 
     options: Any = only(DECODING, flags) | {role: known_name(role, flags[role]) for role in ROLES if flags[role]}
     chosen_drafter(options)
     find("verifier", options["verifier"])
-    model = load(flags["model"], **only(LOADING, flags))
+    loading: Any = only(LOADING, flags)
+    checkpoint = open_with(flags["model"], loading)
+    if images:
+        _ = checkpoint.vision  # which raises if there is no tower
+    model = instantiate(checkpoint, **loading)
     chosen_draft_model(model, options)  # the model keeps it
     return model, options
 
@@ -92,6 +112,7 @@ def _several(generations: list["Generation"], flags: dict[str, Any], json: bool)
 def generate(
     prompt: Annotated[str | None, Option(help="Text for the chat template; - reads standard input.")] = None,
     prompt_ids: Annotated[str | None, Option(help="Token ids instead, such as 1,2,3; or a batch: 1,2;3,4.")] = None,
+    image: Images = None,
     profile: Profile = False,
     json: Json = False,
     **flags: Any,
@@ -112,7 +133,8 @@ def generate(
         raise MtpError("--record-routing shows only in the JSON; add --json")
     if profile and len(rows) > 1:
         raise MtpError("--profile takes one prompt; give one row of --prompt-ids")
-    model, options = _load(flags)
+    model, options = _load(flags, images := _images(image))
+    options["images"] = images
     if len(rows) > 1:
         return _several([Generation(model, row, **options) for row in rows], flags, json)
     generation = Generation(model, rows[0] if given is None else given, **options)
@@ -144,6 +166,7 @@ def generate(
 def chat(
     command_line: Context,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    image: Images = None,
     color: Annotated[bool, Option("--color", "--colour", help="Show accepted drafts in green.")] = False,
     prefix_cache_mb: PrefixCache = _PREFIX_CACHE_MB,
     **flags: Any,
@@ -154,9 +177,9 @@ def chat(
     """
     from ..chat.session import Session
 
-    model, options = _load(flags)
+    model, options = _load(flags, images := _images(image))
     _note_defaults(taken := _checkpoint_defaults(model, command_line))
-    Session(model, options | taken, system, color, prefix_cache_mb * 10**6).run()
+    Session(model, options | taken, system, color, prefix_cache_mb * 10**6, images).run()
 
 
 @with_flags([replace(BATCH_SIZE, default=8, most=256), *_settings(*_NOT_IN_CHAT, max_tokens=8192, temperature=1.0)])
@@ -170,6 +193,9 @@ def serve(
     prefix_cache_mb: PrefixCache = _PREFIX_CACHE_MB,
     max_body_mb: Annotated[int, Option(min=1, max=60, help="A larger body gets 413.")] = 8,
     record: Annotated[Path | None, Option(metavar="DIR", help="Save requests as a prompt set, with rounds.")] = None,
+    image: Annotated[
+        list[str] | None, Option(metavar="FILE", help="An image, to go before every chat's first question. Repeatable.")
+    ] = None,
     **flags: Any,
 ) -> None:
     """Serve OpenAI's API: chat, completions and tool calls.
@@ -185,14 +211,15 @@ def serve(
         raise MtpError(f'the server needs {error.name}; run pip install ".[serve]" in the checkout') from None
 
     taken: Any = {}
+    images = _images(image)
 
     def load() -> tuple["Model", "Options"]:
-        model, options = _load(flags)
+        model, options = _load(flags, images)
         taken.update(_checkpoint_defaults(model, command_line))
         return model, options | taken
 
     sizes = (flags["batch_size"], queue, context, prefix_cache_mb * 10**6, max_body_mb * 10**6)
-    server = Server(ServerSettings(flags["model"], host, port, api_key, *sizes, record), load)
+    server = Server(ServerSettings(flags["model"], host, port, api_key, *sizes, record, images), load)
     note(f"serving {flags['model']} at {server.url}/v1; Ctrl-C stops")
     _note_defaults(taken)
     server.serve_until_stopped()

@@ -12,6 +12,7 @@ from mtp_runtime.layers import Hidden
 from mtp_runtime.routing import Routes, Steering
 from mtp_runtime.state import State
 from mtp_runtime.target import Target
+from mtp_runtime.vision.rows import ImageFeed
 
 from ..predictors import as_tokens
 from ..speculation.contracts import (
@@ -85,6 +86,7 @@ class Decoding:
     deepest: int | None = None  # of drafts; by default, as many as the policy may have
     steering: Steering = field(default_factory=Steering)
     views: ExpertViews | None = None  # for a policy that reads routing
+    feed: ImageFeed = field(default_factory=ImageFeed)
 
     def __post_init__(self) -> None:
         target, layers = self.target, len(self.target.config.recurrent)
@@ -141,13 +143,17 @@ class Decoding:
     ) -> Iterator[int]:
         """Consumes the prompt up to each of `ends` in turn, priming the drafter. The last gives the first new token.
 
-        `note` is shown each chunk's rows, and the prompt's tokens that follow them.
+        `note` is shown each chunk's rows, and the prompt's tokens that follow them. While an image is being encoded,
+        it yields the same count again.
         """
         ops = self.target.ops
         self.context.tokens = self.tokens or [prompt[0]]
         self.sampler.advance(prompt, answer=False)
         for start, end in pairwise([self.state.length, *ends]):
-            hidden = self.target.forward(ops.tokens(prompt[start:end]), self.state, tapped=self.tapped)
+            yield from (start for _ in self.feed.encode(start, end))
+            hidden = self.target.prefill(
+                ops.tokens(prompt[start:end]), self.state, self.feed.rows(start, end), self.tapped
+            )
             following = list(prompt[start + 1 : end + 1])
             if self.views and self.state.routes:
                 self.views.commit(self.state.routes.read())
@@ -163,6 +169,7 @@ class Decoding:
             ops.settle(self.state.layers)
             if end == len(prompt):
                 self.context.prefilling = False
+                self.feed.release()
                 self.sampler.advance(following[-1:])
             yield end
 

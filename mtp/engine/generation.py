@@ -114,19 +114,20 @@ class Generation:
 
         With `prefixes`, it starts from the longest snapshot, and leaves one for each prefix whose length is a border.
         """
+        feed, images = self.model.image_feed(self.request.images), self.request.images  # loading is on no clock
         target, prompt, began = self.model.target, self.request.prompt_ids, time.perf_counter()
         roles = (self.drafter, self.policy, self._sampler, self.acceptor)
         reach = (self.request.tree_nodes, self.request.block_size - 1)
         views = ExpertViews(self.model) if self.policy.reads_routing else None
         steering = Steering(self.request.record_routing or bool(views), self.request.expert_budget or 0)
-        self._decoding = decoding = Decoding(target, *roles, self.synchronised, *reach, steering, views)
+        self._decoding = decoding = Decoding(target, *roles, self.synchronised, *reach, steering, views, feed)
         if prefixes:
             reads_prompt = self._prompt_top is not None or self.request.record_routing  # a snapshot holds neither
-            if not reads_prompt and (snapshot := prefixes.longest(prompt)):
+            if not reads_prompt and (snapshot := prefixes.longest(prompt, images)):
                 decoding.restore(snapshot, prompt)
                 self.cached = decoding.state.length
             for border in borders:
-                prefixes.touch(prompt[:border])
+                prefixes.touch(prompt[:border], images)
         ends, chunk = [self.cached], self.request.prefill_chunk
         # A snapshot has consumed all of its tokens but the last.
         for stop in sorted({len(prompt), *(border - 1 for border in borders if prefixes and border - 1 > self.cached)}):
@@ -237,6 +238,7 @@ class Generation:
         return Result(
             text=tokenizer.decode(tokens[:-1] if stopped else tokens) if tokenizer else None,
             prompt_ids=self.request.prompt_ids,
+            image_tokens=sum(image.grid.height * image.grid.width for image in self.request.images),
             token_ids=tokens,
             stop_reason="stop" if stopped else "length",
             block_size=self.request.block_size,

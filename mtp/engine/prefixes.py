@@ -5,12 +5,19 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
+from mtp_runtime.vision.placing import Placed
+
 from ..predictors import Predictor
 from .decoding import Decoding, Snapshot
 
 
-def _key(tokens: Sequence[int]) -> bytes:
-    return array("i", tokens).tobytes()
+def _key(tokens: Sequence[int], images: Sequence[Placed]) -> bytes:
+    """The tokens, and before each image that begins among them a mark that is no token, its shape and its digest."""
+    key = array("i", tokens)
+    for image in reversed(images):
+        if (start := image.grid.start) < len(tokens):
+            key[start:start] = array("i", [-1, *image.grid]) + array("i", image.digest)
+    return key.tobytes()
 
 
 def _allocations(snapshot: Snapshot) -> dict[int, int]:
@@ -33,24 +40,25 @@ class Prefixes:
         self._held: OrderedDict[bytes, tuple[Snapshot, dict[int, int]]] = OrderedDict()
         self._users: Counter[int] = Counter()
 
-    def longest(self, prompt: Sequence[int]) -> Snapshot | None:
-        whole = _key(prompt)
+    def longest(self, prompt: Sequence[int], images: Sequence[Placed] = ()) -> Snapshot | None:
+        whole = _key(prompt, images)
         best = max(filter(whole.startswith, self._held), key=len, default=None)
         if best is None:
             return None
         self._held.move_to_end(best)
         return self._held[best][0]
 
-    def touch(self, tokens: Sequence[int]) -> bool:
+    def touch(self, tokens: Sequence[int], images: Sequence[Placed] = ()) -> bool:
         """Counts that snapshot as used, if there is one."""
-        if found := (key := _key(tokens)) in self._held:
+        if found := (key := _key(tokens, images)) in self._held:
             self._held.move_to_end(key)
         return found
 
     def keep(self, decoding: Decoding) -> None:
-        if not self._limit or self.touch(decoding.tokens) or (snapshot := decoding.snapshot()) is None:
+        images = decoding.feed.images
+        if not self._limit or self.touch(decoding.tokens, images) or (snapshot := decoding.snapshot()) is None:
             return
-        key = _key(decoding.tokens)
+        key = _key(decoding.tokens, images)
         sizes = _allocations(snapshot) | {id(key): len(key)}
         if sum(sizes.values()) > self._limit:
             return

@@ -10,6 +10,7 @@ from typing import Any
 
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_runtime.checkpoint import DROPPED_HEAD_NOTICE, Checkpoint
+from mtp_runtime.vision.placing import Placed, images_of
 
 from ..model import Model, checked_ids, load_draft_model
 from ..settings import (
@@ -44,6 +45,7 @@ class Options(
 @dataclass(frozen=True)
 class Request:
     prompt_ids: list[int]
+    images: tuple[Placed, ...]
     limit: int  # new tokens
     stops: frozenset[int]
     prefill_chunk: int
@@ -162,9 +164,11 @@ def checked_request(model: Model, prompt: Prompt, options: Options) -> Request:
     check_experts(checkpoint, values, drafter, registry.find("policy", policy))
     seed = secrets.randbits(32) if values["seed"] is None else values["seed"]
     tools = {"tools": values["tools"]} if values["tools"] else None
-    ids = checked_ids(checkpoint, encode(checkpoint, prompt, values["raw"], values["thinking"], tools))
+    encoded = encode(checkpoint, prompt, values["raw"], values["thinking"], tools, images=values["images"])
+    ids = checked_ids(checkpoint, encoded)
     return Request(
-        prompt_ids=ids,
+        prompt_ids=list(ids),
+        images=images_of(ids),
         limit=min(values["max_tokens"], checkpoint.config.context - len(ids) + 1),
         stops=frozenset() if values["ignore_eos"] else checkpoint.stop_ids,
         prefill_chunk=values["prefill_chunk"],

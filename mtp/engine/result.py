@@ -31,6 +31,7 @@ class Result:
     synthetic: bool  # the model is a stand-in, from `mtp synth`
     kv_type: str = "auto"  # as it was asked for
     kv_type_used: str = ""  # K/V
+    image_tokens: int = 0  # those of `prompt_ids` that stand for images
     tree_nodes: int | None = None
     round_parents: list[list[int]] | None = None  # for trees: each draft's parent, or -1 for the round's first token
     lossy: bool = False  # its verifier or its expert budget makes the text differ from the target's

@@ -3,10 +3,13 @@
 import json
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from mtp_kernels.errors import MtpError
+from mtp_runtime.vision.images import is_remote
+from mtp_runtime.vision.parts import image_parts
 
+from .images import field_images, shortened, with_field_images
 from .messages import KNOWN_ROLES, Messages, as_messages, folded, is_message, without_answer
 
 FORMAT_VERSION = 1  # of the lines that `mtp serve --record` writes
@@ -37,8 +40,18 @@ class PromptRecord:
         return isinstance(self.content[0], int)
 
     @property
+    def messages(self) -> Messages:
+        """Its content, if that is messages."""
+        return [] if isinstance(self.content, str) or self.is_ids else cast(Messages, self.content)
+
+    @property
+    def has_images(self) -> bool:
+        return bool(image_parts(self.messages))
+
+    @property
     def text(self) -> str:
-        return self.content if isinstance(self.content, str) else json.dumps(self.content, ensure_ascii=False)
+        content = shortened(self.messages) if self.has_images else self.content
+        return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
 
 
 def _has_value(value: Any) -> bool:
@@ -85,7 +98,8 @@ def _chat(items: list[Any], fields: dict[str, Any]) -> tuple[Content, list[str],
         messages[:start] = [messages[0] | {"content": "\n\n".join(m["content"] for m in messages[:start])}]
     later = roles[start + 1 :]
     # With no answer between them, the user's messages are turns to come; but a request to a model was sent whole.
-    if later and set(roles[start:]) == {"user"} and answer is None and "model" not in fields:
+    are_turns = later and set(roles[start:]) == {"user"} and not image_parts(messages[start + 1 :])
+    if are_turns and answer is None and "model" not in fields:
         return messages[: -len(later)], [message["content"] for message in messages[-len(later) :]], None
     return (messages if start < len(roles) or answer is None else []), [], answer
 
@@ -159,6 +173,21 @@ class RecordReader:
                 content = [{"role": "system", "content": fields[system]}, *messages]
         return content, answer
 
+    def _with_images(self, content: Content, fields: dict[str, Any]) -> tuple[Content, str]:
+        """The opening with the images of any field that holds some, and that field's name."""
+        name, sources = field_images(fields)
+        if any(map(is_remote, sources)):
+            self.remarks[f"`{name}` is not sent, as nothing is fetched; download the image, and give its path"] += 1
+            name, sources = "", []
+        messages: Any = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        if sources and (fields.get("raw") is True or isinstance(messages[0], int)):
+            raise MtpError(f"a raw prompt or token ids cannot hold `{name}`; give a question, or remove that field")
+        return (
+            (with_field_images(messages, sources), name * bool(sources))
+            if sources or image_parts(messages)
+            else (content, "")
+        )
+
     def read(self, record: Any, place: str) -> PromptRecord | None:
         """The record's prompt, or None if it is one of those that a published set has with nothing to ask."""
         if isinstance(record, str) and not self._named and _has_value(record) and record.isascii():
@@ -184,9 +213,12 @@ class RecordReader:
         if not self._named:
             content, stated = self._completed(name, content, fields)
             answer = answer or stated
+        content, with_images = self._with_images(content, fields)
         answers = answer or fields.get(_first(fields, tuple(key for key in _ANSWERS if key != name)))
         by_turn = isinstance(answers, list) and isinstance(fields[name], list) and len(answers) == 1 + len(later)
-        others = {key: value for key, value in record.items() if str(key).strip().lower() != name}
+        others = {
+            key: value for key, value in record.items() if str(key).strip().lower() not in (name, with_images or name)
+        }
         found = PromptRecord(
             place,
             str(fields["category"]).strip() if _has_value(fields.get("category")) else "general",
@@ -205,12 +237,12 @@ class RecordReader:
         if any(_MASK in text[:200] for text in texts):
             self.remarks["a placeholder is left out; SPEED-Bench's own script fetches the text"] += 1
             return None
-        messages = [m for m in prompt.content if isinstance(m, dict)] if isinstance(prompt.content, list) else []
+        messages = prompt.messages
         if any(message["role"] not in KNOWN_ROLES for message in messages):
             self.remarks[
                 "a message has a role that chat templates may not know; use system, user, assistant or tool"
             ] += 1
-        if any(message["role"] == "user" and not message["content"].strip() for message in messages):
+        if any(message["role"] == "user" and not str(message["content"]).strip() for message in messages):
             self.remarks["a message of the user's is empty, and is sent so"] += 1
         try:
             "".join((prompt.category, *texts)).encode()

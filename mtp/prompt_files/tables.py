@@ -12,7 +12,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from mtp_kernels.errors import MtpError, MtpWarning
+from mtp_runtime.vision.images import as_image, is_picture
 
+from .images import embedded
 from .limits import MAX_BYTES, MAX_COLUMNS, TooManyPrompts, check_record_length, too_large
 from .messages import is_message
 from .records import CHATS, PROMPT_FIELDS
@@ -20,7 +22,7 @@ from .records import CHATS, PROMPT_FIELDS
 _TOP = 2**16  # characters, among which the header must be
 _SPARE = 32  # cells past the header's that a row may have, if they are empty
 _AS_TEXT = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
-_LISTS = ("turns", *CHATS, "prompt_ids", "tools")
+_LISTS = ("turns", *CHATS, "prompt_ids", "tools", "images")
 
 
 class Header(NamedTuple):
@@ -160,8 +162,10 @@ def plain(value: Any) -> Any:
         return list(map(plain, value))
     if hasattr(value, "tolist") and type(listed := value.tolist()) is not type(value):
         return plain(listed)
+    if is_picture(value):
+        return as_image(value).data_url
     if isinstance(value, bytes):
-        return {"bytes": len(value)}
+        return embedded(value) or {"bytes": len(value)}
     return None if str(value) in ("<NA>", "NaT") else str(value)
 
 

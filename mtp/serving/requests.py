@@ -8,10 +8,14 @@ from typing import Any, cast
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_runtime.checkpoint import Checkpoint
 from mtp_runtime.tokenizer import PromptTooLong
+from mtp_runtime.vision.config import Vision
+from mtp_runtime.vision.images import Image, from_data_url
+from mtp_runtime.vision.parts import url_part, with_more_images
 
 from ..chat.gemma import tags_of
 from ..chat.parser import Dialect
-from ..chat.prompting import UNSETTLED, ChatPrompt, chat_prompt
+from ..chat.prompting import UNSETTLED, ChatPrompt, chat_prompt, with_its_images
+from ..engine.images import attached
 from ..engine.prompts import tokenizer_of
 from ..engine.request import Options, checked_request
 from ..model import Model, checked_ids
@@ -68,8 +72,10 @@ def _messages(given: Sequence[Message]) -> list[dict[str, Any]]:
             plain |= {"reasoning_content": thought, "reasoning": message.reasoning or thought}
         if message.function_call and not message.tool_calls:
             plain["tool_calls"] = [{"type": "function", "function": message.function_call.model_dump()}]
+        if plain["role"] == "system" and not isinstance(message.content, str):
+            raise ApiError(400, "a system message cannot hold an image; put it in a user's message", "messages")
         if plain["role"] == "system" and len(messages) == 1 and messages[0]["role"] == "system":
-            messages[0]["content"] += "\n\n" + message.content
+            messages[0]["content"] += "\n\n" + str(message.content)
         else:  # Qwen's template refuses a later system message
             messages.append(plain | ({"role": "user"} if messages and plain["role"] == "system" else {}))
     return messages
@@ -99,7 +105,7 @@ def _tools(body: ChatBody) -> tuple[list[Tool], Form | None]:
 class RequestReader:
     """Turns bodies into choices to decode, on one model and with the server's defaults."""
 
-    def __init__(self, model: Model, defaults: Options, context: int | None) -> None:
+    def __init__(self, model: Model, defaults: Options, context: int | None, images: Sequence[Image] = ()) -> None:
         self._model, self._defaults = model, defaults
         self._tokenizer = tokenizer_of(model.checkpoint)
         self.context = min(context or 2**31, model.checkpoint.config.context)
@@ -107,6 +113,23 @@ class RequestReader:
             raise MtpError(f"--context is beyond the model's {self.context} tokens; lower it")
         checked_request(model, [0], defaults)
         self._compiler = Compiler(model.checkpoint)
+        self._images = [url_part(image.data_url) for image in images]
+        self._vision: Vision | str  # or why there is none. It is found now, so that no request causes a download
+        try:
+            self._vision = model.checkpoint.vision
+        except MtpError as error:
+            self._vision = str(error)
+        if images:
+            self._chat_prompt(with_more_images([{"role": "user", "content": "Hello"}], self._images), {})
+
+    def _chat_prompt(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> ChatPrompt:
+        chat = attached(messages, opener=from_data_url)
+        if not chat.images:
+            return chat_prompt(self._tokenizer, messages, variables, self.context)
+        if isinstance(self._vision, str):
+            raise ApiError(400, self._vision, "messages")
+        prompt = chat_prompt(self._tokenizer, chat.messages, variables, self.context)
+        return with_its_images(prompt, chat, self._vision, self.context)
 
     def _too_long(self, body: Common, count: int | None = None) -> ApiError:
         return ApiError(
@@ -187,7 +210,8 @@ class RequestReader:
         offered, form = _tools(body)
         tools: dict[str, Any] = {"tools": [t.model_dump(exclude_none=True) for t in offered]} if offered else {}
         messages, variables = _messages(body.messages), self._variables(body)
-        prompt = chat_prompt(self._tokenizer, messages, variables | tools, self.context)
+        messages = with_more_images(messages, self._images) if self._images else messages
+        prompt = self._chat_prompt(messages, variables | tools)
         dialect = Dialect(
             reasoning=prompt.reasoning,
             schemas={tool.function.name: tool.function.parameters for tool in offered},

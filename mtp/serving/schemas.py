@@ -4,6 +4,10 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 
+from mtp_kernels.errors import MtpError
+from mtp_runtime.vision.images import is_data_url
+from mtp_runtime.vision.parts import is_image_part, source_of, url_part, wants_low_detail
+
 from ..chat.arguments import strict_json
 from ..settings import MAX_BLOCK_SIZE, SAMPLING
 from .errors import ApiError, unsupported
@@ -27,12 +31,30 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _text(content: Any) -> Any:
-    for part in content if isinstance(content, list) else ():
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-            raise ValueError(f"only text is supported, and this has a part of type {kind!s:.40}; remove that part")
-    return "".join(part[part["type"]] for part in content) if isinstance(content, list) else content or ""
+def _part(part: Any) -> dict[str, Any]:
+    """A part in its plainest form. An image is a data URL, so nothing that a client names is ever opened."""
+    if is_image_part(part):
+        try:
+            source = source_of(part)
+        except MtpError as error:
+            raise ValueError(str(error)) from None
+        if not (isinstance(source, str) and is_data_url(source)):
+            raise ValueError("an image must be a data URL, as nothing is fetched; send data:image/png;base64,...")
+        return url_part(source, wants_low_detail(part))
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
+        raise ValueError(f"only text and images are supported, and this has a part of type {kind!s:.40}; remove it")
+    return {"type": "text", "text": part[kind]}
+
+
+def _content(content: Any) -> Any:
+    """Text, or if it has images, its parts."""
+    if not isinstance(content, list):
+        if content and not isinstance(content, str):
+            raise ValueError("it must be text, or a list of parts")
+        return content or ""
+    parts = list(map(_part, content))
+    return parts if any(map(is_image_part, parts)) else "".join(part["text"] for part in parts)
 
 
 def _arguments(value: Any) -> Any:
@@ -91,7 +113,7 @@ class _ToolCall(_Strict):
 
 class Message(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[str, BeforeValidator(_text)] = ""
+    content: Annotated[str | list[dict[str, Any]], BeforeValidator(_content)] = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None

@@ -2,7 +2,7 @@
 
 import ipaddress
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -10,6 +10,7 @@ from types import FrameType
 import uvicorn
 
 from mtp_kernels.errors import MtpError
+from mtp_runtime.vision.images import Image
 
 from ..engine.prompts import tokenizer_of
 from ..engine.request import Options
@@ -36,6 +37,7 @@ class ServerSettings:
     prefix_bytes: int
     body_bytes: int
     record: Path | None
+    images: Sequence[Image] = ()  # that go before every chat's first question
 
 
 def _listener(host: str, port: int) -> socket.socket:
@@ -67,7 +69,7 @@ class Server(uvicorn.Server):
 
         def prepare() -> Model:
             model, defaults = load()
-            readers.append(RequestReader(model, defaults, settings.context))
+            readers.append(RequestReader(model, defaults, settings.context, settings.images))
             return model
 
         model = scheduler.start(prepare)

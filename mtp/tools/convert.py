@@ -2,23 +2,26 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mtp_kernels.errors import MtpError, MtpWarning
 from mtp_kernels.weights import AFFINE_BITS, AFFINE_GROUPS, parts
-from mtp_runtime.checkpoint import HeadWeights
+from mtp_runtime.checkpoint import Checkpoint, HeadWeights
 from mtp_runtime.files import refuse_existing
 from mtp_runtime.head_kinds.assistant import AssistantDesign
 from mtp_runtime.read.drafter_folder import open_drafter
 from mtp_runtime.read.gguf_names import is_gguf
 from mtp_runtime.read.opening import holds_drafter, locate, open_checkpoint
 from mtp_runtime.tokenizer import Tokenizer, folder_tokenizer
+from mtp_runtime.vision.config import NoVision
 from mtp_runtime.write.assistant import place_beside, write_assistant
 from mtp_runtime.write.drafter_folder import write_drafter
 from mtp_runtime.write.mlx_folder import write_mlx
 from mtp_runtime.write.siblings import Progress, write_sibling
+from mtp_runtime.write.towers import adding_mmproj, check_describable
 
 from ..model import parse_dtype, resolve
 
@@ -62,6 +65,18 @@ def _convert_drafter(
     return {"path": str(target), "format": layout, "dtype": dtype, "bits": bits, "has_head": True}
 
 
+def _keeps_tower(checkpoint: Checkpoint, layout: str) -> bool:
+    """Whether there is a vision tower to write. One that cannot be written does not stop the rest."""
+    try:
+        check_describable(checkpoint, layout)
+    except NoVision:
+        return False
+    except MtpError as error:
+        warnings.warn(f"the vision tower is left out: {error}", MtpWarning, stacklevel=3)
+        return False
+    return True
+
+
 def convert(
     source: str,
     target: Path,
@@ -73,6 +88,7 @@ def convert(
     head: str | None,
     head_norms: str,
     progress: Progress,
+    mmproj: str | None = None,
 ) -> dict[str, Any]:
     """Converts a checkpoint, and returns a summary of what was written."""
     dtype = dtype and parse_dtype(dtype)
@@ -85,12 +101,12 @@ def convert(
     refuse_existing(target)
 
     if holds_drafter(resolve(source)):
-        if head or head_norms != "auto" or not (dtype or bits or layout):
+        if head or mmproj or head_norms != "auto" or not (dtype or bits or layout):
             raise _only_a_head(source)
         return _convert_drafter(locate(resolve(source), "head"), target, layout or "mlx", dtype, bits, group, progress)
 
     if layout is None and bits is None:
-        if dtype != "float16" or head or head_norms != "auto":
+        if dtype != "float16" or head or mmproj or head_norms != "auto":
             raise MtpError("say what to write: --dtype float16 alone for a sibling, or --bits, or --format mlx|gguf")
         folder = locate(resolve(source), "everything")
         if not folder.is_dir():
@@ -99,7 +115,7 @@ def convert(
         counts = {key: manifest[key] for key in ("cast_tensors", "underflowed", "rounded")}
         return {"path": str(target), "format": "sibling", "dtype": dtype, **counts}
 
-    checkpoint = open_checkpoint(resolve(source), head and resolve(head), head_norms)
+    checkpoint = open_checkpoint(resolve(source), head and resolve(head), head_norms, mmproj=mmproj)
     assistant = checkpoint.head if checkpoint.head and isinstance(checkpoint.head.design, AssistantDesign) else None
     if assistant:  # it goes into a file of its own
         refuse_existing(beside := place_beside(target, layout or "mlx"))
@@ -117,13 +133,14 @@ def convert(
             MtpWarning,
             stacklevel=2,
         )
-    dtype = dtype or checkpoint.dtype
+    dtype, tower = dtype or checkpoint.dtype, _keeps_tower(checkpoint, layout or "mlx")
     if layout == "gguf":
         from mtp_runtime.write.gguf_export import write_gguf
 
-        write_gguf(checkpoint, target, dtype, bits or 0, progress)
+        with adding_mmproj(checkpoint.vision, target, dtype) if tower else nullcontext():
+            write_gguf(checkpoint, target, dtype, bits or 0, progress)
     else:
-        write_mlx(checkpoint, target, dtype, bits or 0, group or 64, progress)
+        write_mlx(checkpoint, target, dtype, bits or 0, group or 64, progress, tower)
     if assistant:
         write_assistant(
             assistant, beside, layout or "mlx", dtype, bits or 0, group or 64, checkpoint.tokenizer, progress
@@ -134,4 +151,5 @@ def convert(
         "dtype": dtype,
         "bits": bits,
         "has_head": bool(checkpoint.head or assistant),
+        "has_tower": tower,
     }

@@ -76,6 +76,8 @@ class FilePrompts:
         for prompt in read_prompts(path, prompt_field):
             if checkpoint.tokenizer is None and not prompt.is_ids:
                 raise MtpError(f"{checkpoint.path} has no tokenizer; add its tokenizer.json, or drop --prompts")
+            if prompt.has_images:
+                raise MtpError(f"{path}, {prompt.place}: heads are trained on text alone; leave out the images")
             try:
                 ids = encode(checkpoint, prompt.content, raw or prompt.raw, thinking, prompt.variables, limit)
                 encoded.add(tuple(ids))

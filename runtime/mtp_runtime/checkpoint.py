@@ -21,6 +21,7 @@ from .pages import READ_IN, RELEASE, Place, advise, joined
 from .schema import Tensors
 from .stable_text import stable_text
 from .tokenizer import Tokenizer
+from .vision.config import NoVision, Vision
 
 DROPPED_HEAD_NOTICE = "the config declares an MTP head, but its tensors were dropped; give one with --head"
 SYNTHETIC_NOTICE = (
@@ -39,6 +40,8 @@ class Wiring:
 
     pre_norm: bool = False  # the hidden state is taken before the final norm
     hidden_first: bool = False  # `fc` reads the hidden state, then the embedding
+    placeholders: bool = False  # for an image it embeds the placeholder token, in place of reading the tower's rows
+    plain_positions: bool = False  # an image's rows are counted as text is, without M-RoPE
     taps: tuple[int, ...] = ()  # the layers whose outputs a head of another kind reads, which is all its wiring
     position: str = ""  # an assistant's, for RoPE, which is all its wiring: one of its POSITIONS
 
@@ -47,7 +50,8 @@ class Wiring:
             return f"position={self.position}"
         if self.taps:
             return f"taps={'+'.join(map(str, self.taps))}"
-        return f"{'pre' if self.pre_norm else 'post'}-norm,{'hidden' if self.hidden_first else 'embedding'}-first"
+        text = f"{'pre' if self.pre_norm else 'post'}-norm,{'hidden' if self.hidden_first else 'embedding'}-first"
+        return text + ",placeholders" * self.placeholders + ",plain-positions" * self.plain_positions
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,14 @@ class Checkpoint:
     head: HeadWeights | None = None
     warnings: list[str] = field(default_factory=list)
     sampling: dict[str, float] = field(default_factory=dict)  # the defaults that it asks for, by our settings' names
+    open_vision: Callable[[], Vision] | None = None
+
+    @cached_property
+    def vision(self) -> Vision:
+        """Its tower, which nothing looks for until an image needs it. If it has none, this raises `NoVision`."""
+        if self.open_vision is None:
+            raise NoVision(f"{self.path} has no vision tower; leave out the images")
+        return self.open_vision()
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

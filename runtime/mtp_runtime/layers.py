@@ -14,6 +14,7 @@ from .routing import PassSteering, Routes
 from .savings import IN_MEMORY, Savings
 from .schema import Tensors, floats
 from .state import Batch, State
+from .vision.rows import ImageRows
 
 _MOST_RECORDED = 128  # rows; a longer pass hides Python's time, and should let Ctrl-C in
 
@@ -33,10 +34,11 @@ class Hidden(NamedTuple):
     residual: Array  # before the final norm
     taps: Mapping[int, Tap] = MappingProxyType({})  # by layer, for those that were asked for
     state: State | None = None  # that of the rows' sequence, where a drafter is shown them
+    images: ImageRows | None = None  # in a prompt, from its first image on
 
     def rows(self, rows: slice | Array) -> "Hidden":
         taps = {layer: Tap(*(array[rows] for array in tap)) for layer, tap in self.taps.items()}
-        return Hidden(self.normed[rows], self.residual[rows], taps, self.state)
+        return Hidden(self.normed[rows], self.residual[rows], taps, self.state, self.images)
 
 
 class Decoder:

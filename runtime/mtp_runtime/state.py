@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from mtp_kernels.grids import Grid
 from mtp_kernels.trees import Tree
 
 from .routing import Routes, Steering
@@ -41,6 +42,12 @@ class State:
                 state.commit(rows)
             else:
                 state.truncate(self.length)
+
+    def lay_out(self, grids: Sequence[Grid], axes: Sequence[int]) -> None:
+        """Tells each cache where the sequence's images are."""
+        for state, recurrent in zip(self.layers, self._recurrent, strict=True):
+            if not recurrent:
+                state.lay_out(grids, axes)
 
     def copy(self) -> "State":
         """A copy without the speculative rows."""

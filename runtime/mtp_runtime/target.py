@@ -11,6 +11,7 @@ from .layers import Decoder, Hidden
 from .savings import IN_MEMORY, Savings, Traffic
 from .schema import Tensors, floats
 from .state import Batch, State
+from .vision.rows import ImageRows
 from .watch import WatchedFile
 
 
@@ -77,6 +78,15 @@ class Target:
         x = x if factor == 1 else self.ops.scale(x, factor)
         x = self._with_layer_inputs(tokens, x) if self.config.layer_input_width else x
         return self._decoder(x, state, speculative, tapped=tapped, tree=tree)
+
+    def prefill(self, tokens: Array, state: State, images: ImageRows | None, tapped: Collection[int] = ()) -> Hidden:
+        """As `forward`, for the next tokens of a prompt that may hold images."""
+        if images is None:
+            return self.forward(tokens, state, tapped=tapped)
+        self.ops.enter("lm_head")
+        state.lay_out(images.grids, images.axes)
+        x = images.put(self.ops, self.embed(self.embedding, tokens), state.length)
+        return self._decoder(x, state, tapped=tapped)._replace(images=images)
 
     def _output(self, operation: Callable[[Array, Handle], Array], hidden: Hidden) -> Array:
         self.ops.enter("lm_head")

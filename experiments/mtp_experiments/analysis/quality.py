@@ -16,6 +16,7 @@ from mtp.model import non_finite_error
 from mtp.settings import PREFILL_CHUNK
 from mtp_kernels.weights import Floats
 from mtp_runtime.state import State
+from mtp_runtime.vision.placing import images_of
 
 MOST_TOKENS = 256
 _ROWS = 16  # of logits at once
@@ -34,10 +35,10 @@ def logits_after(model: Model, state: State, fed: Sequence[int]) -> Iterator[Flo
 def _logits(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> Iterator[Floats]:
     """A row for each token of the answer, some at a time."""
     target, context = model.target, prompt[:-1]
-    ops, state = target.ops, target.new_state()
+    ops, state, feed = target.ops, target.new_state(), model.image_feed(images_of(prompt))
     with ops.running():
         for at in range(0, len(context), PREFILL_CHUNK):
-            target.forward(ops.tokens(context[at : at + PREFILL_CHUNK]), state)
+            target.prefill(ops.tokens(context[at : at + PREFILL_CHUNK]), state, feed.rows(at, at + PREFILL_CHUNK))
             ops.settle(state.layers)
         yield from logits_after(model, state, [prompt[-1], *answer[:-1]])
 
@@ -56,12 +57,15 @@ def write_reference(model: Model, prompt: Sequence[int], answer: Sequence[int], 
             np.save(file, logits)
 
 
-def against_reference(model: Model, path: Path) -> dict[str, Any]:
-    """The mean of KL(reference, arm) in nats, and the share of positions where both have the same best token."""
+def against_reference(model: Model, path: Path, own_prompt: Sequence[int] = ()) -> dict[str, Any]:
+    """The mean of KL(reference, arm) in nats, and the share of positions where both have the same best token.
+
+    A prompt with images is taken as the arm itself has it, since it may scale them otherwise.
+    """
     divergence = agreed = 0.0
     with path.open("rb") as file:
         prompt, answer = np.load(file).tolist(), np.load(file).tolist()
-        for logits in _logits(model, prompt, answer):
+        for logits in _logits(model, own_prompt if images_of(own_prompt) else prompt, answer):
             kl, same = distances(np.load(file), logits)
             divergence, agreed = divergence + float(kl.sum()), agreed + int(same.sum())
     return {"quality_tokens": len(answer), "kl": divergence / len(answer), "top1_agreement": agreed / len(answer)}

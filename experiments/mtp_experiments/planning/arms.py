@@ -20,7 +20,7 @@ DEPTH = {"block_size": 1} | {key: ARM_SETTINGS[key].default for key in ("policy"
 DRAFTING = {key: AXES[key].default for key in settings.SPECULATION if key not in DEPTH} | {"label": None}
 _OF_DRAFT_MODEL = {key: None for key in DRAFTING if key.startswith("draft_")}
 _GREEDY = {key: setting.default for key, setting in AXES.items() if setting.needs_temperature}
-SOURCES = ("model", "head", "draft_model", "draft_head")  # that name weights
+SOURCES = ("model", "head", "mmproj", "draft_model", "draft_head")  # that name weights
 SERVERS_DRAFTER = "server"
 
 

@@ -73,16 +73,20 @@ class Checkpoints:
         if source and named and commit:
             self.commits[source] = f"{named['id']}@{commit[1]}"
 
-    def _open(self, model: str, head: str | None = None, norms: str = "auto", wiring: str = "auto") -> Checkpoint:
-        if (key := (model, head, norms, wiring)) not in self._opened:
-            self._opened[key] = opened = open_checkpoint(self._place(model), head and self._place(head), norms, wiring)
+    def _open(
+        self, model: str, head: str | None = None, norms: str = "auto", wiring: str = "auto", **seeing: Any
+    ) -> Checkpoint:
+        if (key := (model, head, norms, wiring, *filter(None, seeing.values()))) not in self._opened:
+            places = (self._place(model), head and self._place(head))
+            self._opened[key] = opened = open_checkpoint(*places, norms, wiring, **seeing)
             self._note_commit(model, opened.path)
             self._note_commit(head, opened.head.file if opened.head else Path())
         return self._opened[key]
 
     def __getitem__(self, arm: Arm) -> Checkpoint:
         """The arm's checkpoint; for a cast, the one that it is made from."""
-        return self._open(arm.model, arm.head, arm.head_norms, arm.head_wiring)
+        seeing = {"mmproj": arm.mmproj, "max_image_tokens": arm.max_image_tokens}
+        return self._open(arm.model, arm.head, arm.head_norms, arm.head_wiring, **seeing)
 
     @property
     def digests(self) -> list[str]:

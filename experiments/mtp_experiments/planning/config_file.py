@@ -21,7 +21,7 @@ from .config import FORMAT_VERSION, MAX_ARMS, NamedArm, Pin, Server, Siblings, S
 from .conflicts import conflicts
 from .yaml_file import read_yaml
 
-_FILES, _SOURCES = ("prompts", "out"), ("model", "head", "draft_model", "draft_head")
+_FILES, _SOURCES = ("prompts", "out"), ("model", "head", "mmproj", "draft_model", "draft_head")
 _NESTED = {"siblings": Siblings, "arms": NamedArm, "servers": Server, "pinned": Pin}
 SCORE = "score:given"  # where a scoring function is among the plug-ins
 Plugins = dict[str, Callable[..., Any]]  # drafters, verifiers and policies given from Python, by "role:name"

@@ -2,11 +2,13 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mtp import MtpError
 from mtp.prompt_files import MAX_PROMPTS, PromptRecord, TooManyPrompts, as_json_lines, read_json_lines, read_prompts
+from mtp.prompt_files.images import COPIES, ImageFiles
 from mtp.speculation import registry, verifiers
 
 from .arms import Arm, expand, in_order
@@ -40,7 +42,8 @@ class Outline:
                 if most == MAX_PROMPTS:
                     raise
                 raise _too_many_trials(f"over {most:,} prompts with {each:,} trials each") from None
-            self.prompts[names[source]] = chosen = chosen_prompts(listed, self.source_text(names[source]), config)
+            chosen = chosen_prompts(listed, self.source_text(names[source]), config)
+            self.prompts[names[source]] = self._with_images(chosen, names[source], source, source in (records or {}))
             room -= each * len(chosen)
         self.config = config.model_copy(update={"prompts": tuple(names.get(s, s) for s in config.prompts)})
         self.arrange([arm.changed(prompts=names[arm.prompts]) for arm in asked])
@@ -78,6 +81,27 @@ class Outline:
             self.copies[source] = f"prompts/{hashlib.sha256(content).hexdigest()[:8]}/{path.name}"
             self.prompt_files[self.copies[source]] = content
         return source, prompts
+
+    def _with_images(
+        self, prompts: dict[int, PromptRecord], name: str | None, source: str | None, is_given: bool
+    ) -> dict[int, PromptRecord]:
+        """The prompts with the files of their images read in. The run keeps those beside its copy of the prompts."""
+        files, result = ImageFiles(None if is_given else Path(self.config.pin(source) or BUNDLED)), dict(prompts)
+        for index, prompt in prompts.items():
+            try:
+                if prompt.has_images:
+                    result[index] = replace(prompt, content=files.inlined(prompt.messages))
+            except MtpError as error:
+                raise MtpError(f"{self.source_text(name)}, {prompt.place}: {error}") from None
+        if name and (copy := self.copies.get(name, name)) in self.prompt_files and files.read:
+            if name in self.copies:  # two folders may hold the same file, and other images
+                digest = hashlib.sha256(copy.encode() + files.digest).hexdigest()[:8]
+                moved = self.copies[name] = f"prompts/{digest}/{Path(copy).name}"
+                is_shared = copy in self.copies.values()
+                self.prompt_files[moved] = self.prompt_files[copy] if is_shared else self.prompt_files.pop(copy)
+                copy = moved
+            self.prompt_files |= {f"{copy}{COPIES}/{key}": content for key, content in files.read.items()}
+        return result
 
     def source_text(self, source: str | None) -> str:
         return GIVEN if source in self.prompt_files else str(source or BUNDLED)

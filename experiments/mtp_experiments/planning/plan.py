@@ -8,6 +8,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from mtp.model import default_backend
 from mtp.speculation import registry
 from mtp.speculation.registry import ROLES
 from mtp_runtime.checkpoint import Checkpoint
+from mtp_runtime.vision.placing import images_of
 from mtp_runtime.write.siblings import check_siblings
 
 from .arms import Arm
@@ -96,7 +98,8 @@ class Plan(Outline):
     def _check_prompts(self) -> str:
         """Tokenizes every turn. Returns a digest of them all."""
         digest = hashlib.sha256()
-        for arm in {(a.model, a.prompts, a.context_length, a.raw, a.thinking): a for a in self.local}.values():
+        settings = attrgetter("model", "prompts", "context_length", "raw", "thinking", "mmproj", "max_image_tokens")
+        for arm in {settings(arm): arm for arm in self.local}.values():
             prompts = list(self.prompts[arm.prompts].values())
             for place, prompt in enumerate(prompts):
                 padding = filler(prompts, place, arm.context_length) if arm.context_length else ""
@@ -107,6 +110,9 @@ class Plan(Outline):
                 except MtpError as error:
                     raise MtpError(f"{self.source_text(arm.prompts)}, {prompt.place}: {error}") from error
                 digest.update(json.dumps([ids, prompt.category, prompt.later_turns]).encode())
+                if images := images_of(ids):
+                    digest.update(self.checkpoint(arm).vision.digest.encode())
+                    digest.update(b"".join(image.digest for image in images))
             digest.update(json.dumps(list(self.prompts[arm.prompts])).encode())
         for source in dict.fromkeys(arm.prompts for arm in self.arms if arm.server):
             for index, prompt in self.prompts[source].items():

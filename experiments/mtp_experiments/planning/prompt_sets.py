@@ -13,6 +13,8 @@ from mtp.engine.prompts import MOST_TO_CUT, encode, tokenizer_of
 from mtp.model import checked_ids
 from mtp.prompt_files import Content, Messages, PromptRecord
 from mtp_runtime.checkpoint import Checkpoint
+from mtp_runtime.vision.parts import image_parts, parts_of, text_of
+from mtp_runtime.vision.placing import images_of, spliced, with_images
 
 from .arms import Arm
 from .config import SweepConfig
@@ -84,7 +86,9 @@ def filler(prompts: Sequence[PromptRecord], place: int, tokens: int) -> str:
     parts, size = [], 0
     for prompt in itertools.chain(prompts[place + 1 :], prompts[: place + 1]):
         if messages := _messages(prompt.content):
-            parts.append(" ".join(message["content"] for message in messages)[: _LONGEST_TOKEN * tokens] + "\n\n")
+            parts.append(
+                " ".join(text_of(message["content"]) for message in messages)[: _LONGEST_TOKEN * tokens] + "\n\n"
+            )
             size += len(parts[-1])
         if size > 8 * tokens:
             break
@@ -96,7 +100,9 @@ def _with_first_words(content: Content, words: str) -> Content:
         return words
     messages = _messages(content)
     first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
-    return [message | {"content": words} if at == first else message for at, message in enumerate(messages)]
+    images = image_parts(messages[first : first + 1])
+    said = [*images, *parts_of(words)] if images else words
+    return [message | {"content": said} if at == first else message for at, message in enumerate(messages)]
 
 
 def _shared(*sequences: Sequence[int]) -> int:
@@ -108,7 +114,8 @@ def token_ids(checkpoint: Checkpoint, arm: Arm, prompt: PromptRecord, content: C
 
     def ids_of(text: Content) -> list[int]:
         most = MOST_TO_CUT if arm.context_length else None
-        return list(encode(checkpoint, text, arm.raw or prompt.raw, arm.thinking, prompt.variables, most))
+        ids = encode(checkpoint, text, arm.raw or prompt.raw, arm.thinking, prompt.variables, most)
+        return with_images(list(ids), images_of(ids))
 
     ids, opening = ids_of(content), prompt.content
     if arm.context_length:
@@ -123,5 +130,5 @@ def token_ids(checkpoint: Checkpoint, arm: Arm, prompt: PromptRecord, content: C
             raise MtpError(f"the rest of the chat takes {frame} tokens, so context_length must be more than that")
         pool = itertools.cycle(tokenizer_of(checkpoint).encode(padding, add_special=False))
         missing = arm.context_length - len(first)
-        ids[start : start + max(0, -missing)] = itertools.islice(pool, max(0, missing))
+        ids = spliced(ids, start, start + max(0, -missing), itertools.islice(pool, max(0, missing)))
     return checked_ids(checkpoint, ids)

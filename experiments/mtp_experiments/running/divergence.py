@@ -103,7 +103,7 @@ class Study:
             greedy = list({entry.arm: entry for entry in reversed(greedy)}.values())[::-1]
         self._pairs, self._siblings = _pairs(greedy, self.arm_numbers)
         for first, second in self._pairs:
-            for key in ("original", "prompts", "context_length", "raw", "thinking"):
+            for key in ("original", "prompts", "context_length", "raw", "thinking", "mmproj", "max_image_tokens"):
                 if getattr(first.arm, key) != getattr(second.arm, key):
                     what = "model" if key == "original" else key
                     raise MtpError(f"those arms differ in {what}, so they need not agree; choose others with --arms")

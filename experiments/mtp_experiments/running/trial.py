@@ -146,7 +146,7 @@ class Host:
             return self._batch(job, ids, drafters_copy(memory, model), **changes)
 
         if job.reference:
-            row |= quality.against_reference(model, Path(job.reference))
+            row |= quality.against_reference(model, Path(job.reference), ids)
         if job.notes_tokens:
             row |= token_notes(start, played)
         if job.record and (job.leads or own_depth):

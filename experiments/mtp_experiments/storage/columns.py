@@ -19,7 +19,7 @@ _TYPES = {
     pa.int64(): """format_version arm_index prompt_index turn repeat seed rounds drafted accepted dropped
         repeated_4grams all_4grams distinct_experts cores trace_depth companion_tokens expert_slots expert_hits
         expert_misses expert_foreseen expert_bytes prefill_expert_bytes quality_tokens trace_nodes
-        prompt_tokens completion_tokens cached_tokens drafting_rounds load_tokens """
+        image_tokens prompt_tokens completion_tokens cached_tokens drafting_rounds load_tokens """
     + " ".join(f"phase_{phase}_bytes" for phase in PROFILED),
     pa.string(): """arm baseline family status reason excluded category prompt simd text stop_reason checkpoint_digest
         mtp_bench_version versions machine system host worker sitting kv_type_used quality_reference

@@ -3,6 +3,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 
+#include "../grid_attention.h"
 #include "../program.h"
 #include "arrays.h"
 
@@ -238,6 +239,11 @@ void bind_operations(nb::module_& m, nb::class_<Engine>& engine) {
                  [&e, bias](const Arrays& in) { return Arrays{operations::add(e, in[0], view(bias))}; })[0];
   });
   bind_mixers(engine);
+  engine.def("grid_attention", [](Engine& e, const Attention& layer, size_t height, size_t width,
+                                  const std::vector<int>& axes, const Rows& q, const Rows& k, const Rows& v) {
+    return computed(
+        e, [&] { return operations::grid_attention(e, layer, height, width, axes, view(q), view(k), view(v)); });
+  });
 }
 
 }  // namespace mtp

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native  # type: ignore[attr-defined]
+from ..grids import Grid
 from ..ops import (
     PHASES,
     Array,
@@ -239,6 +240,9 @@ class NativeOps(Ops):
         if isinstance(view, Vantage):
             return self._engine.recall(layer[0], cache, q, (), view)
         return self._engine.recall(layer[0], cache, q, view.parents if view else (), None)
+
+    def grid_attention(self, layer: Handle, grid: Grid, axes: Sequence[int], *, q: Array, k: Array, v: Array) -> Array:
+        return self._engine.grid_attention(layer[0], grid.height, grid.width, axes, q, k, v)
 
     def read_all(self, data: NDArray[np.uint8]) -> None:
         """Reads every byte on all threads and does nothing else: the bandwidth limit."""

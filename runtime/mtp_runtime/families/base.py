@@ -37,6 +37,7 @@ class Family:
     default_rope_theta: ClassVar[float | None] = 1e4
     default_rotated_share: ClassVar[float] = 1
     nested: ClassVar[bool] = False  # the text model sits in `text_config`, and in MLX under `language_model`
+    takes_images: ClassVar[bool] = False  # through the tower in `vision/`
     drafter_type: ClassVar[str | None] = None  # the `model_type` of a head's own folder, if other engines read one
 
     def claims(self, model_type: str, keys: Keys) -> bool:

@@ -18,6 +18,7 @@ class Qwen35(Family):
     )
     default_rope_theta, default_rotated_share = None, 0.25
     nested, drafter_type = True, "qwen3_5_mtp"
+    takes_images = True
     gguf_tensors = {"post_attention_layernorm": "post_attention_norm"}
     has_experts = False
 

@@ -108,9 +108,11 @@ def parse_wiring(text: str) -> Wiring | None:
         if "".join(text.lower().split()) == f"position={position}":
             return Wiring(position=position)
     wiring = Wiring(pre_norm="pre-norm" in words, hidden_first="hidden-first" in words)
+    wiring = replace(wiring, placeholders="placeholders" in words, plain_positions="plain-positions" in words)
     if not words <= set(str(wiring).split(",")):
         raise MtpError(
             f"unknown head wiring {text!r}; use auto, or post-norm|pre-norm,embedding-first|hidden-first, "
+            "with placeholders or plain-positions for images, "
             "for a DFlash or EAGLE-3 head its layers, as in taps=1+4+6, or for an assistant position=last|next"
         )
     return wiring

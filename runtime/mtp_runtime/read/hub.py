@@ -177,6 +177,13 @@ def fetch_config(source: HubId) -> Path | None:
     return None
 
 
+def fetch_more(source: HubId, names: Collection[str]) -> None:
+    """Adds to a snapshot those of the files that its repository has. Offline, it does nothing."""
+    with _explained(source):
+        if wanted := set(names).intersection(_listing(source) or ()):
+            _download(source, wanted)
+
+
 def _from_hub(source: HubId, present: list[str], purpose: Purpose, sketch_in: Path | None) -> Path:
     chosen = _chosen_gguf(source, present, purpose)
     small: list[str] = []

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from .fingerprint import refuse_other_target
 from .gguf_names import choose_gguf, gguf_models, head_file_for, is_gguf
 from .head_fit import judge_norms, parse_norms, parse_wiring, rewired, with_raw_norms
 from .safetensors_layout import open_folder, open_head
+from .towers import checked_mmproj, open_tower
 
 if TYPE_CHECKING:
     from .hub import Purpose
@@ -81,6 +83,8 @@ def open_checkpoint(
     head_norms: str = "auto",
     head_wiring: str = "auto",
     sketch_in: Path | None = None,
+    mmproj: Source | None = None,
+    max_image_tokens: int | None = None,
 ) -> Checkpoint:
     """A trunk and its head. With `sketch_in`, a hub model's weights are not downloaded, and must not be used."""
     raw, wiring = parse_norms(head_norms), parse_wiring(head_wiring)
@@ -99,6 +103,10 @@ def open_checkpoint(
         if head is None and checkpoint.head is None and (recipe.holds_head or recipe.has_assistant):
             beside = head_file_for(checkpoint.path.name, [file.name for file in path.parent.iterdir()])
             head = path.with_name(beside) if beside else None
+    tower, on_hub = checked_mmproj(path, mmproj), not os.path.lexists(model)
+    checkpoint.open_vision = partial(open_tower, checkpoint.path, checkpoint.config, tower, max_image_tokens, on_hub)
+    if tower and not sketch_in:
+        checkpoint.vision = checkpoint.open_vision()  # one that was named is checked at once
     if head is not None:
         checkpoint.head = _separate_head(locate(head, "head", sketch_in and sketch_in / "head"), checkpoint)
     if checkpoint.head:

@@ -20,6 +20,7 @@ from .mlx_config import from_gguf, generation_settings, spelt_out, with_nested_y
 from .safetensors_stream import write_safetensors
 from .siblings import Progress
 from .tensors import Parameter, Planned, Storage, reencoded
+from .towers import add_tower
 
 FORMAT_VERSION = 1
 _SHARD_BYTES = 5 * 2**30
@@ -152,7 +153,9 @@ def _write_companions(checkpoint: Checkpoint, folder: Path) -> None:
         save_tokenizer(checkpoint.tokenizer, folder)
 
 
-def write_mlx(checkpoint: Checkpoint, target: Path, dtype: str, bits: int, group: int, progress: Progress) -> None:
+def write_mlx(
+    checkpoint: Checkpoint, target: Path, dtype: str, bits: int, group: int, progress: Progress, tower: bool = False
+) -> None:
     if checkpoint.path.is_dir():
         original = read_json(checkpoint.path / "config.json")
     else:
@@ -170,5 +173,5 @@ def write_mlx(checkpoint: Checkpoint, target: Path, dtype: str, bits: int, group
         }
     with creating(target) as folder:
         write_weights(folder, checkpoint.config, tensors, progress)
-        write_json(folder / "config.json", settings)
+        write_json(folder / "config.json", settings | (add_tower(checkpoint, folder, dtype) if tower else {}))
         _write_companions(checkpoint, folder)

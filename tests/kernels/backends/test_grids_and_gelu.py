@@ -96,3 +96,17 @@ def test_layer_norm_matches_its_definition_far_from_zero(ops, width):
     x, (gamma, beta) = rng.standard_normal((5, width), np.float32) + 30, rng.standard_normal((2, width), np.float32)
     found = ops.layer_norm(ops.activations(x), ops.gamma(gamma), ops.gamma(beta), 1e-9)
     assert relative_error(ops.read_floats(found), stats.zscore(x.astype(np.float64), axis=1) * gamma + beta) < 1e-5
+
+
+@pytest.mark.parametrize(("height", "width", "size"), [(1, 1, 4), (3, 7, 72), (13, 10, 20), (8, 8, 64)])
+def test_attention_within_a_grid_is_that_of_a_cache(ops, height, width, size):
+    rng = np.random.default_rng(0)
+    inputs = dict(zip("qkv", rng.standard_normal((3, height * width, 3 * size), np.float32), strict=True))
+    spec = AttentionSpec(3, 3, size, False, False, 1e-6, None, None, rng.random(size // 2, np.float32), causal=False)
+    axes = rng.integers(1, 3, size // 2).tolist()
+
+    def attend(ops):
+        given = {name: ops.activations(x) for name, x in inputs.items()}
+        return ops.read_floats(ops.grid_attention(ops.attention_layer(spec), Grid(0, height, width), axes, **given))
+
+    assert relative_error(attend(ops), attend(ReferenceOps())) < 1e-5

@@ -121,7 +121,8 @@ def test_what_is_not_sent_draws_one_warning(record, contents, words):
     [
         ({"problem": "Q", "level": 1}, "--prompt-field: problem, level"),
         ({"instruction": "I", "question": "Q"}, "could each be the prompt"),
-        ({"messages": chat(user=[{"type": "image_url", "image_url": {}}])}, "part of type image_url"),
+        ({"messages": chat(user=[{"type": "image_url", "image_url": {}}])}, "name no image"),
+        ({"messages": chat(user=[{"type": "input_audio", "input_audio": {}}])}, "part of type input_audio"),
         ({"messages": history("{", None)}, "arguments are a JSON object"),
         ({"prompt_ids": ["a"]}, "not a list of token ids"),
         ({"prompt": "Q", "format_version": 2}, "newer"),

@@ -245,7 +245,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}
         ({"chat_template_kwargs": {"enable_thinking": "false"}}, 400, "true or false"),
         ({"temperature": -1}, 400, "temperature"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "no place for tools"),
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, 400, "only text"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, 400, "no vision tower"),
         ({"messages": [{"role": "user", "content": "語 " * 3000}], "stream": True}, 400, "maximum context length"),
     ],
     ids=lambda value: str(value)[:24],

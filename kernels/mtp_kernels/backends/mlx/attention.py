@@ -22,6 +22,16 @@ def attend(queries: Array, keys: Store, values: Store, end: int, scale: float, m
     return values.codec.rotate(mixed, back=True).astype(queries.dtype)
 
 
+def attend_to_all(queries: Array, keys: Array, values: Array, scale: float) -> Array:
+    """The output for queries that each see every key. All three are [1, heads, rows, size]."""
+    tiles, step = list[Array](), max(16, _MOST_SCORES // keys.shape[2])
+    for first in range(0, queries.shape[2], step):
+        mx.eval(tiles[-1:])  # so that two tiles' scores are never held together
+        some = queries[:, :, first : first + step]
+        tiles.append(mx.fast.scaled_dot_product_attention(some, keys, values, scale=scale))
+    return mx.concatenate(tiles, axis=2)
+
+
 def _in_tiles(queries: Array, keys: Array, values: Array, scale: float, mask: Array | None) -> Array:
     (_, heads, count, _), (_, kv_heads, end, _) = queries.shape, keys.shape
     if count <= _SHORT:

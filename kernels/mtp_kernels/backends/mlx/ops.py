@@ -10,10 +10,12 @@ import mlx.core as mx
 import numpy as np
 
 from ...errors import MtpError
+from ...grids import Grid, coordinates
 from ...ops import Array, AttentionSpec, GatedDeltaSpec, Handle, Ids, Mixture, Mlp, Moe, Ops, Vantage
 from ...trees import Tree
 from ...weights import Floats, Stack
 from . import mixers
+from .attention import attend_to_all
 from .devices import open_device
 from .memory import ALLOCATOR
 from .routing import choose_experts
@@ -217,3 +219,10 @@ class MlxOps(Ops):
 
     def recall(self, layer: Handle, cache: Any, q: Array, view: Tree | Vantage | None = None) -> Array:
         return cache.recall(layer, q, view)
+
+    def grid_attention(self, layer: Handle, grid: Grid, axes: Sequence[int], *, q: Array, k: Array, v: Array) -> Array:
+        positions = mx.array(coordinates(np.arange(grid.end, dtype=np.int32), [grid])[:, list(axes)])
+        q, k, v = (x.reshape(grid.end, -1, layer.spec.size) for x in (q, k, v))
+        queries, keys = (layer.place(x, None, positions) for x in (q, k))
+        mixed = attend_to_all(queries, keys, v.swapaxes(0, 1)[None], layer.spec.score_scale)
+        return mixed[0].swapaxes(0, 1).reshape(grid.end, -1)
