@@ -1,6 +1,7 @@
 """Checks of single operations at real models' sizes, for which a GPU has other kernels than for the demo's."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from mtp_kernels.backends import BACKENDS
 from mtp_kernels.backends.reference import ReferenceOps
 from mtp_kernels.kv_types import CODE_BITS, KvTypes
-from mtp_kernels.ops import AttentionSpec, GatedDeltaSpec, Ops
+from mtp_kernels.ops import AttentionSpec, GatedDeltaSpec, Ops, Vantage
 from mtp_kernels.trees import Tree
 from mtp_kernels.weights import FLOAT_TYPES, PACKED_GGUF_TYPES, Floats, Weight
 
@@ -35,6 +36,21 @@ def _attention(size: int, stored: str | None, ops: Ops, noise: Noise) -> Iterato
             ops.activations(noise(*shape)) for shape in ((rows, size), (rows, size), (queries, 2 * heads * size))
         )
         yield ops.read_floats(ops.attention(cache, q=q, k=k, v=v, tree=_TREE if rows == len(_TREE) else None))
+
+
+def _shared_window(ops: Ops, noise: Noise) -> Iterator[Floats]:
+    """What Gemma 4 adds: wide heads with pairs that stand still, a cache that slides, and another layer's queries."""
+    size, window, pair = 512, 40, np.arange(256)
+    frequencies = np.where(pair < 64, 1e6 ** (-pair / 256), 0).astype(np.float32)
+    spec = AttentionSpec(2, 1, size, False, False, 1e-6, None, None, frequencies, window=window)
+    cache, reader = ops.kv_cache(ops.attention_layer(spec)), ops.attention_layer(replace(spec, heads=4))
+    for rows, queries in ((300, 1), (1, 1), (len(_TREE), len(_TREE))):
+        tree, shapes = _TREE if rows == len(_TREE) else None, ((rows, size), (queries, 2 * size), (queries, 4 * size))
+        k, q, shared = (ops.activations(noise(*shape)) for shape in shapes)
+        cache.forget(max(0, cache.length - window))
+        yield ops.read_floats(ops.attention(cache, q=q, k=k, v=ops.gelu_gate(k, k), tree=tree))
+        yield ops.read_floats(ops.recall(reader, cache, shared, tree))
+        yield ops.read_floats(ops.recall(reader, cache, shared, Vantage(cache.length, 299)))
 
 
 def _gated_delta(ops: Ops, noise: Noise) -> Iterator[Floats]:
@@ -92,6 +108,7 @@ def operation_errors(ops: Ops, limit: float) -> Iterator[tuple[str, float, float
     """Each check's name, error and limit. What does not depend on the precision is checked in float32."""
     for size in (128, 256):
         yield f"attention, heads of {size}", _error(partial(_attention, size, None), ops), limit
+    yield "sliding and shared, heads of 512", _error(_shared_window, ops), limit
     yield "recurrence, heads of 128", _error(_gated_delta, ops), limit
     if ops.dtype != "float32":
         return

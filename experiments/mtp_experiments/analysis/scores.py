@@ -11,7 +11,8 @@ from typing import Any
 
 from mtp import MtpError
 from mtp.chat.calls import Call
-from mtp.chat.markup import THINK, THOUGHT
+from mtp.chat.gemma import GEMMA
+from mtp.chat.markup import QWEN
 from mtp.chat.parser import Dialect, Parser
 from mtp.prompt_files import PromptRecord
 
@@ -22,7 +23,9 @@ _EDIT = re.compile(r"^<{5,9} SEARCH *\n(.*?)^={5,9} *\n(.*?)^>{5,9} REPLACE", re
 
 def _answer(reply: str) -> str:
     """The reply without its reasoning."""
-    return reply.rpartition(THOUGHT)[2].partition(THINK)[0].replace("\r\n", "\n")
+    for tags in (QWEN, GEMMA):
+        reply = reply.rpartition(tags.thought)[2].partition(tags.think)[0]
+    return reply.replace("\r\n", "\n")
 
 
 def _plain(text: str) -> str:
@@ -84,7 +87,8 @@ def _wanted_calls(reference: str | None) -> list[Call] | None:
 def tool_call(reply: str, record: Record) -> bool:
     """Whether it calls offered tools as their schemas ask, and as the reference does if that is a call."""
     schemas, wanted = _schemas(record), _wanted_calls(record["reference"])
-    calls = [p for p in Parser(Dialect(schemas=schemas)).feed(_answer(reply), final=True) if isinstance(p, Call)]
+    dialect = Dialect(schemas=schemas, tags=GEMMA if GEMMA.call in reply else QWEN)
+    calls = [p for p in Parser(dialect).feed(_answer(reply), final=True) if isinstance(p, Call)]
     return bool(calls) and all(_fits(call, schemas[call.name]) for call in calls) and wanted in (None, calls)
 
 

@@ -1,4 +1,4 @@
-"""Drafting with the model's head: MTP, EAGLE-3, DFlash, DFlash 2 or DSpark."""
+"""Drafting with the model's head: MTP, EAGLE-3, DFlash, DFlash 2, DSpark or Gemma 4's assistant."""
 
 from collections.abc import Iterator
 from typing import Any

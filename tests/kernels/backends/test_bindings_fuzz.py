@@ -9,7 +9,7 @@ import pytest
 
 from mtp_kernels.backends.cpu import NativeOps, simd_targets
 from mtp_kernels.kv_types import CODE_BITS, KvTypes
-from mtp_kernels.ops import AttentionSpec, GatedDeltaSpec, Mlp, Moe
+from mtp_kernels.ops import AttentionSpec, GatedDeltaSpec, Mlp, Moe, Vantage
 from mtp_kernels.trees import Tree
 from mtp_kernels.weights import FLOAT_TYPES
 from weights import ENCODINGS, random_weight, widths
@@ -65,6 +65,31 @@ class Fuzzer:
         shares = self.ops.route(x, weights)[1]
         shared, results = self.floats(*x.shape), self.floats(shares.size, width)
         assert self.ops.mix_experts(x, weights, shared, self.floats(*shares.shape), results).shape == x.shape
+
+    def parts_of_rows(self):
+        ops, x = self.ops, self.floats(self.pick([1, 3]), 96)
+        assert ops.norm_runs(x, self.floats(self.pick([1, 24, 96, 96, 50])), 1e-6).shape == x.shape
+        assert len(ops.columns(x, self.size(64), self.size(32))) == len(x)
+        tokens = ops.tokens([self.pick([0] * 19 + [-1]), self.size(5), self.size(8)])
+        assert ops.some_logits(x[: self.size(1)], self.matrix(9, 96), tokens).shape == (1, 3)
+        experts = Mlp(self.matrix(3, 32, 96), self.matrix(3, 32, 96), self.matrix(3, 96, 32))
+        weights = Moe(2, self.matrix(3, 96), experts, gelu=True, gains=self.floats(3))
+        assert ops.moe(x, weights._replace(router_input=self.floats(*x.shape))).output.shape == x.shape
+
+    def recall(self):
+        ops, size, stored = self.ops, self.pick([32, 96]), self.pick([*FLOAT_TYPES, *CODE_BITS])
+        spec = AttentionSpec(2, 2, size, False, False, 1e-6, None, None, self.floats(size // 2), window=5)
+        cache = ops.kv_cache(ops.attention_layer(replace(spec, stored=KvTypes(stored, stored))))
+        reader = replace(spec, heads=self.size(6), kv_heads=self.size(2), size=self.size(size), window=self.size(5))
+        for rows in (self.pick([3, 258, 300]), 3, 3):
+            ops.attention(cache, q=None, k=self.floats(rows, 2 * size), v=self.floats(rows, 2 * size))
+            view = self.pick([self.tree(3), Vantage(self.size(cache.length), self.size(7))])
+            assert ops.recall(ops.attention_layer(reader), cache, self.floats(3, 6 * size), view).shape[1] == 6 * size
+            cache.forget(self.size(cache.length - 5))
+            cache = self.pick([cache, cache.copy()])
+            cache.gather(self.size(cache.length - 1), [self.size(0)])
+            cache.truncate(self.size(cache.length))
+            assert ops.read_state(cache)[0].shape[1] <= cache.length
 
     def tree(self, rows):
         parents = [int(self.rng.integers(-1, row)) for row in range(rows - 1)]
@@ -122,7 +147,7 @@ class Fuzzer:
             assert self.ops.read_state(cache)[0].shape[1] == cache.length
 
 
-@pytest.mark.parametrize("operation", ["products", "moe", "gated_delta", "attention"])
+@pytest.mark.parametrize("operation", ["products", "moe", "gated_delta", "attention", "parts_of_rows", "recall"])
 def test_wrong_sizes_raise_and_right_ones_run(operation, fuzz_cases):
     refused = 0
     for seed in range(fuzz_cases):

@@ -13,6 +13,7 @@ from mtp.chat.gemma import GEMMA, QUOTE
 from mtp.chat.parser import Text
 from mtp.serving.grammars import Form
 from mtp.serving.matching import Compiler
+from mtp_experiments.analysis.scores import tool_call
 from mtp_runtime.read.opening import open_checkpoint
 from replies import parsed
 from served import serving
@@ -97,6 +98,11 @@ KEYS = st.sampled_from(["a", "two words", "x-y", "true", "1"])
 def test_any_value_comes_back_as_it_was_written(value, at):
     reply = call(any=value)
     assert parsed([reply[:at], reply[at:]], tags=GEMMA) == [Call("edit", {"any": value})]
+
+
+def test_a_sweep_scores_its_calls():
+    record = {"tools": [{"function": {"name": "weather", "parameters": WEATHER}}], "reference": None}
+    assert [tool_call(THOUGHT + call("weather", days=days), record) for days in (3, 10)] == [True, False]
 
 
 @pytest.mark.parametrize("layout", [None, "gguf"])

@@ -140,7 +140,7 @@ def test_it_survives_convert_alone_and_beside_its_model(tiny_model, assistant, c
 
 
 def test_the_probe_scores_both_positions(tiny_model, assistant, command):
-    flags = ("--head", assistant("26b"), "--head-wiring", "position=next", "--backend", "cpu", "--probe", "--json")
+    flags = ("--head", assistant("26b"), "--head-wiring", "position=next", "--threads", 1, "--probe", "--json")
     rows = command("mtp", "inspect", tiny_model("26b"), *flags).json["probe"]["wirings"]
     assert {(row["head_wiring"], row["loaded"]) for row in rows} == {("position=next", True), ("position=last", False)}
     assert rows[0]["overlap"] > rows[1]["overlap"]
@@ -162,6 +162,25 @@ def test_a_head_that_does_not_fit_is_refused(tiny_model, assistant, command, tmp
     ):
         assert named in command("mtp", "inspect", tiny_model(model), "--head", head, *flags).error
     assert "--kind" in command("mtp", "train-head", "--model", tiny_model("26b"), "--out", "head").error
+
+
+@pytest.mark.thorough
+def test_a_sweep_of_siblings_runs_and_diverge_finds_only_rounding(tiny_model, assistant, command, tmp_path):
+    assert command("mtp", "convert", tiny_model("26b"), "m", "--format", "mlx", "--head", assistant("26b")).status == 0
+    flags = ("--model", "m", "--derive-sibling", "--sample", 2, "--max-tokens", 24, "--backend", "cpu", "--json")
+    arms = command("mtp-bench", *flags, "--block-size", 3, "--out", "run").json["arms"]
+    assert {(arm["dtype"], arm["identical"]) for arm in arms} == {("bfloat16", 1), ("float16", 1)}
+    assert command("mtp-bench", "diverge", "run", "--json").json
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_another_kind_of_head_can_be_trained_for_gemma(tiny_model, command, kind):
+    flags = ("--kind", kind, "--steps", 2, "--minutes", 0.2, "--max-tokens", 16, "--batch", 8, "--threads", 1)
+    assert command("mtp", "train-head", "--model", tiny_model("e2b"), "--out", "head", *flags, "--json").json
+    model = mtp.load(tiny_model("e2b"), head="head", backend="cpu")
+    drafted, plain = (mtp.generate(model, IDS, block_size=size, max_tokens=12, ignore_eos=True) for size in (3, 1))
+    assert drafted.drafted and drafted.token_ids == plain.token_ids
 
 
 @needs_mlx
