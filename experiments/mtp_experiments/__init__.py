@@ -8,24 +8,28 @@ if TYPE_CHECKING:
     from .analysis.prediction import cost_model
     from .analysis.replay import replay
     from .analysis.summary import summarize
-    from .api import diverge, read_tokens, run_sweep
+    from .api import analyze_routing, diverge, read_routing, read_tokens, run_sweep
     from .reports.markup import colored_text
     from .reports.plots import (
         plot_acceptance,
         plot_calibration,
         plot_categories,
         plot_entropy,
+        plot_expert_caches,
+        plot_expert_load,
         plot_load,
         plot_phases,
         plot_progress,
         plot_quality,
         plot_rejected,
+        plot_routing,
         plot_siblings,
         plot_speedup,
     )
     from .storage.results import read_trials
 
 __all__ = [
+    "analyze_routing",
     "colored_text",
     "compare",
     "cost_model",
@@ -34,13 +38,17 @@ __all__ = [
     "plot_calibration",
     "plot_categories",
     "plot_entropy",
+    "plot_expert_caches",
+    "plot_expert_load",
     "plot_load",
     "plot_phases",
     "plot_progress",
     "plot_quality",
     "plot_rejected",
+    "plot_routing",
     "plot_siblings",
     "plot_speedup",
+    "read_routing",
     "read_tokens",
     "read_trials",
     "replay",
@@ -49,10 +57,12 @@ __all__ = [
 ]
 _HOMES = {
     **{name: "reports.plots" for name in __all__ if name.startswith("plot_")},
+    "analyze_routing": "api",
     "colored_text": "reports.markup",
     "compare": "analysis.comparison",
     "cost_model": "analysis.prediction",
     "diverge": "api",
+    "read_routing": "api",
     "read_tokens": "api",
     "read_trials": "storage.results",
     "replay": "analysis.replay",

@@ -1,4 +1,4 @@
-"""`run_sweep`, `read_tokens` and `diverge`."""
+"""`run_sweep`, `diverge`, and the functions that read a run's drafts and routing."""
 
 import os
 import warnings
@@ -11,6 +11,7 @@ import pandas as pd
 from mtp import MtpError, MtpWarning
 from mtp_runtime.files import replacing
 
+from .analysis.routing import NOT_RECORDED, RoutingFigures, recorded, routing_rows
 from .analysis.summary import checked
 from .analysis.tokens import token_rows
 from .planning.config_file import load_config, take_plugins
@@ -75,6 +76,37 @@ def read_tokens(run: str | os.PathLike[str] | pd.DataFrame) -> pd.DataFrame:
         notice = "some drafts have no confidence, probability or entropy; run the sweep with --tokens to note them"
         warnings.warn(notice, MtpWarning, stacklevel=2)
     return rows
+
+
+def _with_routing(run: str | os.PathLike[str] | pd.DataFrame) -> pd.DataFrame:
+    if (trials := recorded(checked(run if isinstance(run, pd.DataFrame) else read_trials(run)))).empty:
+        raise MtpError(NOT_RECORDED)
+    return trials
+
+
+def read_routing(run: str | os.PathLike[str] | pd.DataFrame) -> pd.DataFrame:
+    """A row for each row that the target ran, from a sweep with `record_routing`: its folder, or some of its trials.
+
+    `experts` and `weights` hold arrays of [layers that have experts, top k]. A prompt's rows are under its plain arm.
+    """
+    return routing_rows(_with_routing(run))
+
+
+class RoutingAnalysis(NamedTuple):
+    blocks: pd.DataFrame  # distinct experts, by the number of neighbouring tokens
+    overlap: pd.DataFrame  # by distance
+    layers: pd.DataFrame  # the load on each one's experts
+    rejected: pd.DataFrame  # for each arm, the expert bytes that rejected drafts cost
+    caches: pd.DataFrame  # replayed, by arm, policy and size
+
+
+def analyze_routing(
+    run: str | os.PathLike[str] | pd.DataFrame, expert_cache: int | str | Sequence[int | str] | None = None
+) -> RoutingAnalysis:
+    """The tables of `mtp-bench routing`. `expert_cache` gives the caches to replay, as slots or as sizes."""
+    sizes = load_config(None, {"expert_cache": expert_cache}).expert_cache
+    tables = RoutingFigures(_with_routing(run), [size for size in sizes if size is not None]).tables
+    return RoutingAnalysis(**{name: pd.DataFrame(rows) for name, rows in tables.items()})
 
 
 class Divergence(NamedTuple):

@@ -48,6 +48,9 @@ class _Study(TypedDict):
         int | None,
         Setting(None, "Record this many drafts at every position, for `mtp-bench replay`.", 1, MAX_BLOCK_SIZE - 1),
     ]
+    record_routing: Annotated[
+        bool, Setting(False, "Keep each row's experts and router weights, for `mtp-bench routing`.")
+    ]
     timeout: Annotated[float, Setting(300.0, "Seconds that a server may go without sending a token.", 0.01, 86_400)]
     name: Annotated[str | None, Setting(None, "What reports and `mtp-bench runs` call this run.", metavar="TEXT")]
     scheduler: Annotated[str | None, Setting(None, "The address of a Dask scheduler to run on.", metavar="ADDRESS")]

@@ -183,6 +183,7 @@ class Ops(ABC):
     threads: int | None = None
     quantizes_activations = False  # to 8 bits, for packed weights
     lazy = False  # results are computed after the call that asks for them returns
+    frugal = False  # if it is set, `settle` gives working memory back to the system, though that costs time
     device = "cpu"  # or "gpu"
     sampler: DeviceSampler | None = None  # without one, the host samples
 

@@ -14,7 +14,7 @@ from mtp_kernels.weights import Floats
 from mtp_runtime.checkpoint import HeadWeights
 from mtp_runtime.config import ModelConfig
 from mtp_runtime.layer_kinds import Layer
-from mtp_runtime.layers import Decoder, Hidden
+from mtp_runtime.layers import Decoder, Hidden, RouteWatcher
 from mtp_runtime.savings import Savings
 from mtp_runtime.schema import floats
 from mtp_runtime.state import State
@@ -64,6 +64,9 @@ class Network:
 
     def new_state(self) -> State:
         return self._decoder.new_state()
+
+    def watch_routes(self, watcher: RouteWatcher | None) -> None:
+        self._decoder.watcher = watcher
 
     def embed(self, tokens: Array) -> Array:
         return self._target.embed(self._embedding, tokens)

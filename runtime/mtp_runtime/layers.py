@@ -41,6 +41,9 @@ class Hidden(NamedTuple):
         return Hidden(self.normed[rows], self.residual[rows], taps, self.state, self.images)
 
 
+RouteWatcher = Callable[[Batch, Routes], None]  # is shown the routes of all the rows of each pass
+
+
 class Decoder:
     """Layers and a final norm: the body of a trunk, and of a head. A `phase` is charged with all of its cost."""
 
@@ -66,6 +69,7 @@ class Decoder:
         # A layer's last residual sum is fused with the norm that follows it.
         self._next_norms = [*(layer.input_norm for layer in self._layers[1:]), final_norm]
         self._is_recordable = not (layer_class or savings.stream)  # it does nothing but call operations
+        self.watcher: RouteWatcher | None = None
         self._programs: dict[tuple[bool, tuple[int, ...], PassSteering], Program | None] = {}
 
     def new_state(self) -> State:
@@ -172,9 +176,12 @@ class Decoder:
             each.forget_unseen()
         asked, ran = [each.steering for each in batch.states], None
         steering = PassSteering.of(asked, batch.rows, speculative, self._stream)
+        steering = steering._replace(recorded=True) if self.watcher else steering
         if self._is_recordable and mixer_input is None and x.shape[0] <= (1 if last_only else _MOST_RECORDED):
             ran = self._run_recorded(x, batch, speculative, tuple(sorted(tapped)), steering)
         hidden, routes = ran or self._run(x, spans, speculative, tapped, steering, last_only, mixer_input)
+        if routes and self.watcher:
+            self.watcher(batch, Routes(self._ops, routes, slice(None)))
         for each, rows in zip(batch.states, batch.rows, strict=True):
             each.routes = Routes(self._ops, routes, rows) if routes and each.steering.recorded else None
             if speculative:

@@ -7,7 +7,7 @@ from mtp_kernels.trees import Tree
 from mtp_kernels.weights import Floats
 
 from .config import ModelConfig
-from .layers import Decoder, Hidden
+from .layers import Decoder, Hidden, RouteWatcher
 from .savings import IN_MEMORY, Savings, Traffic
 from .schema import Tensors, floats
 from .state import Batch, State
@@ -39,6 +39,9 @@ class Target:
 
     def new_state(self) -> State:
         return self._decoder.new_state()
+
+    def watch_routes(self, watcher: RouteWatcher | None) -> None:
+        self._decoder.watcher = watcher
 
     def traffic(self) -> Traffic | None:
         """Running totals, the head's included, if experts are streamed."""

@@ -100,14 +100,15 @@ def _costs(calibrated: pd.DataFrame, sizes: NDArray[Any], most: int) -> Costs:
     phases = {name: column(f"{name}_s") for name in PHASES[:-1]}
     phases["other"] = np.maximum(0, column("s") - sum(phases.values()))
     whole = pd.Series(sum(phases.values()))
-    clipped = whole.clip(upper=_STALL * whole.groupby(sizes).transform("median"))
+    busy = whole - (wait_s := column("wait_s"))  # a long wait for the disk is no stall: some rounds miss far more
+    clipped = busy.clip(upper=_STALL * busy.groupby(sizes).transform("median")) + wait_s
     scale = (clipped / whole).fillna(1).to_numpy()  # a stall is taken from all of its round's phases alike
     spread = (clipped / clipped.groupby(sizes).transform("mean")).groupby(sizes)
     errors = spread.std().fillna(spread.std().max()) / np.sqrt(spread.size())
     return Costs(
         {name: _by_size(sizes, scale * seconds, most) for name, seconds in phases.items()},
         _by_size(sizes, column("experts"), most),
-        _by_size(sizes, scale * column("wait_s"), most),
+        _by_size(sizes, wait_s, most),
         np.interp(np.arange(most + 1), errors.index, errors),
         _warning(calibrated, 1 - clipped.sum() / whole.sum()),
     )

@@ -32,9 +32,9 @@ _SETTINGS = ("model", "dtype", "arm", "baseline", "family", *ARM_SETTINGS)
 _USED = (
     *("prompt_index", "repeat", "token_ids", "round_drafted", "round_accepted", "round_s", "dropped", "synthetic"),
     *("decode_s", "decode_tok_s", "prefill_s", "repeated_4grams", "all_4grams", "peak_rss_mb", "peak_mlx_mb"),
-    *("companion_tokens", "expert_hits", "expert_misses", "expert_bytes", "expert_wait_s"),
+    *("companion_tokens", "expert_hits", "expert_misses", "expert_bytes", "expert_wait_s", "expert_foreseen"),
     *("quality_tokens", "kl", "top1_agreement", "token_regret", "token_probability", "token_draft_probability"),
-    *("token_budget_kl", "token_budget_same"),
+    *("token_budget_kl", "token_budget_same", "routing"),
     *("baseline_tok_s", "same_as_baseline", "apart_from_baseline", "score", "baseline_score", "memory_lost"),
     *("rounds", "drafted", "accepted", "round_judged", "drafting_rounds", "accepted_at", "completion_tokens"),
     *("progress_tokens", "progress_s", "progress_rounds", "cached_tokens", "server_tok_s", "remarks"),
@@ -97,12 +97,14 @@ def _share(part: float, whole: float) -> float | None:
 
 
 def _streaming(own: Columns, decoded: int) -> dict[str, float | None]:
-    hits, misses, read, wait_s = (
-        np.nansum(own[f"expert_{n}"].astype(float)) for n in ("hits", "misses", "bytes", "wait_s")
+    hits, misses, read, wait_s, foreseen = (
+        np.nansum(own[f"expert_{n}"].astype(float)) for n in ("hits", "misses", "bytes", "wait_s", "foreseen")
     )
     figures = {"expert_hit_rate": _share(hits, hits + misses), "expert_mb_per_token": _share(read / 1e6, decoded)}
     figures |= {"expert_wait_share": _share(wait_s, own["decode_s"].sum())}
-    return figures if hits + misses else dict.fromkeys(figures)
+    figures |= {"expert_foreseen_share": _share(foreseen, misses)}
+    recorded = any(isinstance(cell, bytes) for cell in own["routing"])
+    return (figures if hits + misses else dict.fromkeys(figures)) | {"routing_recorded": recorded}
 
 
 def _quality(own: Columns) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def kind_of(text: str) -> str:
     return next((kind for kind, form in _KINDS.items() if re.fullmatch(form, text, re.DOTALL)), "punctuation")
 
 
-def _shape(trial: Any) -> dict[str, NDArray[Any]]:
+def draft_places(trial: Any) -> dict[str, NDArray[Any]]:
     """Where each of a trial's drafts is, and what became of it."""
     counts, kept = np.asarray(trial.round_drafted, int), np.asarray(trial.round_accepted, int)
     rounds = np.repeat(np.arange(len(counts)), counts)
@@ -57,7 +57,7 @@ def token_rows(trials: pd.DataFrame) -> pd.DataFrame:
     """Of the trials that ran here. Where the token pass did not run, its three columns are null."""
     trials = trials[(trials.status == "ok") & trials.server.isna() & (trials.drafted > 0)]
     used = trials[["token_ids", "round_drafted", "round_accepted", "round_drafts", "round_parents", "draft_accepted"]]
-    shapes, counts = list(map(_shape, used.itertuples())), trials.drafted.to_numpy(int)
+    shapes, counts = list(map(draft_places, used.itertuples())), trials.drafted.to_numpy(int)
 
     def noted(name: str, kind: type) -> NDArray[Any]:
         cells = zip(trials[name], listed(trials[name]), counts, strict=True)

@@ -145,6 +145,28 @@ def replay(
 
 
 @app.command()
+def routing(
+    run: Run,
+    expert_cache: Annotated[
+        list[str] | None, Option(metavar="VALUES", help="Caches to replay: slots per layer, or sizes such as 2GB.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Show how tokens share experts, and replay caches of them, from a run made with --record-routing."""
+    from ..analysis.routing import NOT_RECORDED, RoutingFigures
+    from ..analysis.summary import checked
+    from ..planning.config_file import load_config
+    from ..reports.page import UNUSED_COLUMNS
+    from ..reports.routing import show
+    from ..storage.results import load_trials
+
+    sizes = [size for size in load_config(None, {"expert_cache": expert_cache}).expert_cache if size is not None]
+    if not (found := RoutingFigures(checked(load_trials(run, UNUSED_COLUMNS)), sizes)).arms:
+        raise MtpError(NOT_RECORDED)
+    show(found, json)
+
+
+@app.command()
 @with_flags((SETTINGS[name] for name in _OF_DIVERGE), override)
 def diverge(
     config: Config = None,

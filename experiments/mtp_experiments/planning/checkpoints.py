@@ -107,7 +107,7 @@ class Checkpoints:
         if self._outline.config.record and self._outline.is_lossy(arm):
             raise MtpError("a lossy arm's text depends on its drafts, so it cannot be replayed; drop record")
         checkpoint = self[arm]
-        check_experts(checkpoint, vars(arm), drafter, policy)
+        check_experts(checkpoint, vars(arm) | {"record_routing": self._outline.config.record_routing}, drafter, policy)
         if arm.cast and (checkpoint.format == "gguf" or checkpoint.dtype != "bfloat16"):
             raise MtpError(
                 f"{checkpoint.path} is not a BF16 safetensors model, so it has no FP16 sibling; drop --derive-sibling"

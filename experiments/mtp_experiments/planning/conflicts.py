@@ -51,9 +51,8 @@ def _of_servers(config: SweepConfig) -> Iterator[Conflict]:
         return
     own = [key for key in AXES if key not in (*WORKLOAD, "block_size")]
     unused = [key for key in own if getattr(config, key) != (AXES[key].default,)]
-    unused += [
-        key for key in ("derive_sibling", "quality", "tokens", "record", "fresh_process") if getattr(config, key)
-    ]
+    studies = ("derive_sibling", "quality", "tokens", "record", "record_routing", "fresh_process")
+    unused += [key for key in studies if getattr(config, key)]
     for key in unused:
         yield key, True, f"no request can carry {key}; start the server with it, or name a model to run here too"
     fixed = {size for server in config.servers for size in server.urls or ()}

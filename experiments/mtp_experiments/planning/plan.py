@@ -19,6 +19,7 @@ from mtp.model import default_backend
 from mtp.speculation import registry
 from mtp.speculation.registry import ROLES
 from mtp_runtime.checkpoint import Checkpoint
+from mtp_runtime.footprint import size_text
 from mtp_runtime.vision.placing import images_of
 from mtp_runtime.write.siblings import check_siblings
 
@@ -32,6 +33,7 @@ from .prompt_sets import filler, following, token_ids
 from .units import Entry, Unit, weight_of
 
 _CALIBRATED_UNITS = 4
+_MOST_ROUTING, _PAIR_BYTES = 8 * 10**9, 6  # a sweep's recordings are read together; a pair is an expert and its weight
 _NOT_IN_RESULTS = ("out", "scheduler")
 
 
@@ -56,6 +58,8 @@ class Plan(Outline):
             raise MtpError("two arms would have one name; give the arms and the servers names that differ")
         if config.quality:
             self._check_reference()
+        if config.record_routing:
+            self._check_routing_size()
 
     def _where_they_fit(self, arms: list[Arm]) -> list[Arm]:
         """The arms, all moved to another back end if none is named and a model is too large for the default."""
@@ -73,7 +77,8 @@ class Plan(Outline):
         names = {"arm": self.names(arm), "arm_index": index, "baseline": self.names(baseline)}
         names |= {"family": self.names.family(arm), "lossy": self.is_lossy(arm), "rival": self._rival(arm)}
         names |= {"model_commit": self._checkpoints.commits.get(arm.model, "").partition("@")[2] or None}
-        return Entry(arm, names, 0 if arm.server else self._checkpoints.weights(arm))
+        weights = 0 if arm.server else self._checkpoints.weights(arm)
+        return Entry(arm, names, weights, records_routing=self.config.record_routing)
 
     def _rival(self, arm: Arm) -> str | None:
         """The arm of another engine that a server's is compared with."""
@@ -91,6 +96,20 @@ class Plan(Outline):
         for other in {arm.model: self.checkpoint(arm) for arm in self.local}.values():
             if not same_tokens(self.checkpoint(first), other):
                 raise MtpError(f"{other.path} has other tokens than the first arm's model; drop --quality")
+
+    def _check_routing_size(self) -> None:
+        size = 0
+        for arm in self.local:
+            config, prompts = self.checkpoint(arm).config, self.prompts[arm.prompts].values()
+            assert config.moe
+            tokens = min(arm.max_tokens, config.context) * sum(1 + len(prompt.later_turns) for prompt in prompts)
+            rows = tokens * self.config.repeats * (1 + arm.tree_nodes if arm.tree_nodes else arm.block_size)
+            size += rows * config.expert_layers * config.moe.top_k * _PAIR_BYTES
+        if size > _MOST_ROUTING:
+            raise MtpError(
+                f"the routing could take {size_text(size)}, and the limit is {size_text(_MOST_ROUTING)}; "
+                "record fewer prompts, tokens or arms"
+            )
 
     def checkpoint(self, arm: Arm) -> Checkpoint:
         return self._checkpoints[arm]
@@ -161,7 +180,7 @@ class Plan(Outline):
         arms = identifying([asdict(arm) for arm in self.arms])
         axes = {key: list(dict.fromkeys(arm[key] for arm in arms)) for key in arms[0]}
         rest = {key: getattr(self.config, key) for key in ("repeats", "seed", "fresh_process", "record", "quality")}
-        rest |= {key: value for key in ("tokens", "score") if (value := getattr(self.config, key))}
+        rest |= {key: value for key in ("tokens", "score", "record_routing") if (value := getattr(self.config, key))}
         if self.config.servers:  # an address may change between sittings
             rest["set of servers"] = [s.model_dump(include={"name", "model", "extra"}) for s in self.config.servers]
         return (

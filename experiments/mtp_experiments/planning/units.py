@@ -21,6 +21,7 @@ class Entry(NamedTuple):
     leads: bool = True  # else those passes are run only if its family's leader cannot stand for it
     reference: "Entry | None" = None  # the arm that it is scored against
     notes_tokens: bool = False
+    records_routing: bool = False
 
     @property
     def name(self) -> str:

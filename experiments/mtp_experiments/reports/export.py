@@ -13,6 +13,7 @@ from .method import method
 from .page import write_files
 from .plots import plots_of
 from .plots.sheet import COLUMN_WIDTHS, PRINT_STYLE, Sheet, saved
+from .routing import routing_tables
 
 _ROWS_A_FLOAT = 30
 
@@ -39,6 +40,8 @@ def _tables(found: Findings) -> dict[str, _Table]:
         "scores": _Table(tables.score_rows(arms), "Task scores, and their paired change from plain decoding's."),
         "costs": _Table(tables.paper_cost_rows(found.predictions), f"The cost model. A plain step costs 1.{busy}"),
     }
+    for name, routing in routing_tables(found.routing).items():
+        every[f"routing-{name}"] = _Table(routing.rows, f"{routing.title}. {routing.note}")
     kept = {name: table for name, table in every.items() if len(table.rows) > 1}
     return {name: table._replace(caption=f"{table.caption} {caveats}".strip()) for name, table in kept.items()}
 

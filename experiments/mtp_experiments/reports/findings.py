@@ -7,6 +7,7 @@ import pandas as pd
 
 from ..analysis.groups import ORDER, is_spec_bench
 from ..analysis.prediction import prediction_rows
+from ..analysis.routing import RoutingFigures
 from ..analysis.served import rival_rows
 from ..analysis.summary import arm_rows, checked
 from ..analysis.tokens import token_rows
@@ -48,6 +49,10 @@ class Findings:
         noted = self.trials[self.trials.draft_entropy.notna()]
         rows = token_rows(noted if len(noted) else self.trials)
         return rows[rows.judged]
+
+    @cached_property
+    def routing(self) -> RoutingFigures:
+        return RoutingFigures(self.trials)
 
     @property
     def prompts(self) -> int:

@@ -20,6 +20,7 @@ from .markup import Html, colored_text, csv_bytes, escaped, markdown_table, mark
 from .method import method
 from .plots import plots_of
 from .plots.sheet import Sheet, saved
+from .routing import routing_tables
 
 Row = dict[str, Any]
 UNUSED_COLUMNS = ("prompt_ids",)
@@ -111,6 +112,11 @@ def _sections(found: Findings, compared: list[Row]) -> list[Section]:
     verdicts = [*map(verdict, by_family(found.predictions)), *[_COSTS] * bool(found.predictions)]
     apart = ["Some pairs were not interleaved."] * any(row["timed_apart"] for row in found.rivals)
     categories = tables.category_rows(found.categories if "categories" in plots else [])
+    of_routing = {"blocks": "routing", "layers": "expert-load", "caches": "expert-caches"}
+    routing = [
+        Section(table.title, table.rows, [table.note], drawn(of_routing.get(name, "")))
+        for name, table in routing_tables(found.routing).items()
+    ]
     sections = [
         Section("Summary", tables.table_rows(arms), notes.footnotes(arms) + warnings),
         Section("Run against run", tables.comparison_table(compared), [_RUNS], left=2),
@@ -126,6 +132,7 @@ def _sections(found: Findings, compared: list[Row]) -> list[Section]:
         Section("Latency and load", tables.load_rows(arms), [_LOAD], drawn("load")),
         Section("Long outputs", tables.window_rows(arms), figures=drawn("progress")),
         Section("Streamed experts", tables.streaming_rows(arms), ["These figures are of decoding."]),
+        *routing,
         Section("Task scores", tables.score_rows(arms)),
         Section(
             "Quality",
@@ -196,6 +203,7 @@ def write_report(found: Findings, folder: Path, name: str | None = None, compare
     """`compared` pairs the arms of several runs, if the trials join some."""
     title, sections = f"{name or 'mtp-bench'}: {found.subject}", _sections(found, list(compared))
     peers, others = tables.peer_rows(found.arms), {"costs": found.predictions, "groups": found.groups}
+    others |= {f"routing-{name}": rows for name, rows in found.routing.tables.items()}
     files = {
         "report.html": _html(title, sections).encode(),
         "report.md": _markdown(title, sections).encode(),

@@ -20,7 +20,7 @@ from .tables import Table, tabulate
 
 Row = dict[str, Any]
 _DEEPEST = 3  # folders below the one that is searched
-_NOT_LISTED = [field.name for field in SCHEMA if field.type.num_fields and field.name != "token_ids"]
+_NOT_LISTED = [field.name for field in SCHEMA if field.type.num_fields and field.name != "token_ids"] + ["routing"]
 
 
 def _described(folder: Path) -> Row:

@@ -103,6 +103,7 @@ class LocalRunner:
             calibrate=0 if turn else entry.calibrate,
             leads=entry.leads,
             notes_tokens=entry.notes_tokens,
+            records_routing=entry.records_routing,
             repeat=unit.repeat,
             trials_before=unit.turns_before + turn,
             keep_pieces=bool(arm.drafter) and not unit.repeat,

@@ -81,7 +81,7 @@ class Sweep:
     def _run_missing(self, folder: results.Folder) -> None:
         done: dict[Any, str] = {}
         if folder.has_trials:
-            before = results.load_trials(folder.path, without=("round_drafts", "prompt_ids", "fields"))
+            before = results.load_trials(folder.path, without=("round_drafts", "prompt_ids", "fields", "routing"))
             before = before[before.status == "ok"]
             done = dict(zip(before[KEY].itertuples(index=False, name=None), before.text, strict=True))
             self.say(f"{folder.path} already has {len(done)} of {self.plan.trials} trials")

@@ -1,7 +1,9 @@
 """One trial: a job and a loaded model in, and what was measured out."""
 
+import base64
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from ..planning.prompt_sets import token_ids
 from . import hardware, untimed_passes
 from .failures import failure
 from .memories import Memories, Memory, drafters_copy
+from .routing_recorder import RoutingRecorder
 from .token_pass import Script, token_notes
 from .untimed_passes import run_beside
 
@@ -39,6 +42,7 @@ class Job:
     calibrate: int = 0
     leads: bool = True  # else those are run only if a deeper arm's cannot stand for its own
     notes_tokens: bool = False
+    records_routing: bool = False
     repeat: int = 0
     trials_before: int = 0  # of its arm and repeat
     keep_pieces: bool = False
@@ -164,17 +168,17 @@ class Host:
             return {"status": "ok"}
         if arm not in self._warm:
             tokens = min(WARM_UP_TOKENS, arm.max_tokens)
-            self.generation(job, ids[-_WARM_UP_PROMPT:], max_tokens=tokens, ignore_eos=True).run()
+            with RoutingRecorder(model).watching() if job.records_routing else nullcontext():
+                self.generation(job, ids[-_WARM_UP_PROMPT:], max_tokens=tokens, ignore_eos=True).run()
             self._warm.add(arm)
         memory, seen = self._memories.of(arm, job.repeat), self._memories.trials
         before = drafters_copy(memory, model) if job.record or job.calibrate or job.notes_tokens else {}
         (generation, *companions), ops = self._batch(job, ids, memory), model.ops
         own_depth = bool(arm.tree_nodes or (generation.drafter and not generation.drafter.drafts_are_prefixes))
-        if stream := model.target.savings.stream:  # or it would find the experts of another arm's same answer
-            stream.clear()
+        recorder = RoutingRecorder(model)
         ops.take_peak_bytes()
-        with hardware.watching() as watched:
-            bars = run_beside(generation, companions)
+        with hardware.watching() as watched, recorder.watching() if job.records_routing else nullcontext():
+            bars = run_beside(generation, companions, recorder.after_chunk)
         beside = sum(len(each.token_ids) - 1 for each in companions)
         peak, remembers = ops.take_peak_bytes(), len(memory) > len(self._memories.empty(arm))
         row = {"status": "ok", **_outputs(model, generation, job.keep_pieces), **watched}
@@ -184,7 +188,9 @@ class Host:
         seen[arm, job.repeat] += 1
         if beside:
             row["decode_tok_s"] += beside / row["decode_s"]
-        del companions
+        if job.records_routing:
+            row["routing"] = base64.b64encode(recorder.record(generation).encoded()).decode()
+        del companions, recorder
         played = Script(generation.token_ids[0], generation.rounds, bars)
         del generation
         return row | self._untimed(job, ids, before, played, own_depth)

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,12 +17,20 @@ Start = Callable[..., Generation]  # the trial's generation, with some options c
 _CALIBRATION_TOKENS, _PLAIN_RUN, _TREE_SIZES = 128, 3, 4
 
 
-def run_beside(generation: Generation, companions: Sequence[Generation]) -> list[float]:
-    """Decodes it in a batch with its companions. Returns its policy's `least_extended` at each round."""
+def run_beside(
+    generation: Generation, companions: Sequence[Generation], after_chunk: Callable[[], None] = lambda: None
+) -> list[float]:
+    """Decodes it in a batch with its companions. Returns its policy's `least_extended` at each round.
+
+    Streamed experts start out of their slots, or it would find those that another arm read for the same answer.
+    """
     batch, bars = [generation, *companions], []
+    if stream := generation.model.target.savings.stream:
+        stream.clear()
     with generation.model.ops.running():
         for each in batch:
-            deque(each.prefill(), 0)
+            for _ in each.prefill():
+                after_chunk()
         with generation.profiled():
             while not generation.done:
                 bars.append(generation.policy.least_extended)

@@ -1,5 +1,6 @@
 """The columns of a run's trials, and which trials count."""
 
+import base64
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ _TYPES = {
         progress_s load_ttft_s load_tpot_s""",
     pa.list_(pa.float32()): """draft_confidence draft_probability draft_entropy token_regret token_probability
         token_draft_probability token_budget_kl""",
+    pa.large_binary(): "routing",
     pa.list_(pa.bool_()): "draft_accepted token_budget_same",
     pa.list_(pa.string()): "pieces round_rejected draft_texts remarks",
     pa.list_(pa.list_(pa.int64())): "round_drafts round_parents trace_drafts trace_parents",
@@ -57,7 +59,9 @@ _NOTHING: dict[str, Any] = {
 
 
 def as_table(rows: list[dict[str, Any]]) -> Any:
-    return pa.Table.from_pylist([_NOTHING | row for row in rows], SCHEMA)
+    """From rows as JSON holds them, in which bytes are in Base64."""
+    decoded = ({"routing": base64.b64decode(row["routing"])} if row.get("routing") else {} for row in rows)
+    return pa.Table.from_pylist([_NOTHING | row | own for row, own in zip(rows, decoded, strict=True)], SCHEMA)
 
 
 def with_baselines(trials: pd.DataFrame) -> pd.DataFrame:

@@ -2,6 +2,9 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/shared_ptr.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "../bus_guard.h"
 #include "../dispatch.h"
@@ -101,6 +104,15 @@ void read_all(Engine& engine, const Span& data) {
   engine.pool.run(ceil_div(size, kEach), [&](int64_t task, int) {
     engine.kernels.read_all(data.data() + task * kEach, std::min(kEach, size - task * kEach));
   });
+}
+
+// Frees the arena, and returns to the system what long passes have left free in the heap.
+void release_memory(Engine& engine) {
+  Exclusive exclusive(engine);
+  engine.arena = Arena();
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 void bind_layers(nb::module_& m) {
@@ -249,6 +261,7 @@ NB_MODULE(_native, m) {
       .def("route", route)
       .def("mix_experts", mix_experts, nb::arg("shares"), nb::arg("results"), nb::arg("shared") = nb::none(),
            nb::arg("gate") = nb::none())
+      .def("release_memory", release_memory)
       .def("read_all", read_all);
 
   nb::class_<Shortlist>(m, "Shortlist")

@@ -148,6 +148,10 @@ class NativeOps(Ops):
         first, second = state.read(self._engine)
         return first, second
 
+    def settle(self, states: Sequence[Any]) -> None:
+        if self.frugal:
+            self._engine.release_memory()
+
     def record(self, forward: Callable[[Array], Sequence[Array]]) -> Program | None:
         program = _native.Program(self._engine)
         program.finish(forward(program.input))
@@ -201,11 +205,13 @@ class NativeOps(Ops):
 
     def shortlist(self, weight: Handle, rows: int) -> Shortlist:
         engine = self._engine
-        sample = np.nan_to_num(
-            self.embed(weight, np.linspace(0, rows - 1, min(rows, 2048), dtype=np.int32)), posinf=0, neginf=0
-        )
-        centre = sample.mean(0)
-        shortlist = _native.Shortlist(engine, weight, max(1, rows // 64), centre, _main_directions(sample - centre, 8))
+        sample = self.embed(weight, np.linspace(0, rows - 1, min(rows, 2048), dtype=np.int32))
+        sample[~np.isfinite(sample)] = 0
+        sample -= (centre := sample.mean(0))
+        directions = _main_directions(sample, 8)
+        del sample
+        self.settle(())
+        shortlist = _native.Shortlist(engine, weight, max(1, rows // 64), centre, directions)
         return lambda x: engine.likely_scores(x, shortlist)
 
     def mlp(self, x: Array, weights: Mlp) -> Array:

@@ -25,20 +25,24 @@ def canonical_expert_cache(request: int | str) -> str:
     )
 
 
-def slots_for(checkpoint: Checkpoint, request: int | str, backend: str, dtype: str) -> int:
-    found, moe = _REQUEST.fullmatch(canonical_expert_cache(request).lower()), checkpoint.config.moe
+def slots_in(request: int | str, each: int, top_k: int, experts: int) -> int:
+    """The slots per layer that a request comes to, where one in every layer takes `each` bytes."""
+    found = _REQUEST.fullmatch(canonical_expert_cache(request).lower())
     assert found
-    if moe is None:
-        raise MtpError(f"{checkpoint.path} is a dense model, so it has no experts to stream; drop --expert-cache")
-    each = slot_bytes(checkpoint, backend, dtype)
     if found["slots"]:
         slots = int(found["slots"])
     else:
         slots = int(float(found["size"]) * (1024 if found["binary"] else 1000) ** _UNITS[found["unit"]] // each)
-    if slots < moe.top_k:
-        least = moe.top_k * each
+    if slots < top_k:
+        least = top_k * each
         raise MtpError(
-            f"an expert cache of {request} cannot hold one token's experts; give at least {moe.top_k} slots per layer, "
+            f"an expert cache of {request} cannot hold one token's experts; give at least {top_k} slots per layer, "
             f"or {size_text(least + (1e7 if least >= 1e9 else 1e5))}"  # rounded up, so that it is enough as printed
         )
-    return min(slots, moe.experts)
+    return min(slots, experts)
+
+
+def slots_for(checkpoint: Checkpoint, request: int | str, backend: str, dtype: str) -> int:
+    if (moe := checkpoint.config.moe) is None:
+        raise MtpError(f"{checkpoint.path} is a dense model, so it has no experts to stream; drop --expert-cache")
+    return slots_in(request, slot_bytes(checkpoint, backend, dtype), moe.top_k, moe.experts)

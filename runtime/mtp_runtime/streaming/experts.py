@@ -29,6 +29,11 @@ _READERS = 16  # disks reach their rate only with several reads in flight
 _SPARE_BYTES = 2**21  # in flight, above which a guess waits, so that it delays little what is needed now
 
 
+def by_last_mention(chosen: NDArray[Any]) -> list[int]:
+    """A pass's distinct experts, in the order in which it uses them. The last rows' come last, so that they stay."""
+    return list(dict.fromkeys(chosen.ravel()[::-1].tolist()))[::-1]
+
+
 class ExpertStream:
     """What a model's layers share: its files, the threads that read them, their slots, and the counts.
 
@@ -40,6 +45,7 @@ class ExpertStream:
         self, checkpoint: Checkpoint, ops: Ops, slots: int, file_cache: bool = True, looks_ahead: bool = True
     ) -> None:
         self.ops, self.slots, self.looks_ahead = ops, slots, looks_ahead
+        ops.frugal = True
         self.readers = Readers(_READERS, _SPARE_BYTES)
         self._process, self._in_use = os.getpid(), threading.Lock()
         self.totals = Traffic()
@@ -110,6 +116,27 @@ class ExpertStream:
     def release_embedding(self) -> None:
         """Takes the embedding out of resident memory: a token needs one row of it, but the kernel maps far more."""
         advise(self._sparse, RELEASE)
+
+
+class _Results:
+    """What experts give for a pass's pairs of a row and a rank. NumPy's go straight to their places, to save memory."""
+
+    def __init__(self, ops: Ops, pairs: int, width: int) -> None:
+        self._ops, self._whole = ops, None if ops.lazy else np.empty((pairs, width), np.float32)
+        self._parts: list[Array] = []
+        self._order: list[int] = []
+
+    def add(self, pairs: list[int], result: Array) -> None:
+        if self._whole is None:
+            self._parts.append(result)
+            self._order += pairs
+        else:
+            self._whole[pairs if len(pairs) > 1 else pairs[0]] = result
+
+    def in_order(self) -> Array:
+        if self._whole is None:
+            return self._ops.join(self._parts)[self._ops.tokens(np.argsort(self._order).tolist())]
+        return self._whole
 
 
 class StreamedExperts:
@@ -214,12 +241,11 @@ class StreamedExperts:
         pairs: dict[int, list[int]] = {}
         for pair, expert in enumerate(chosen.ravel().tolist()):
             pairs.setdefault(expert, []).append(pair)
-        results, order, feed = [], [], ops.gelu_mlp if weights.gelu else ops.mlp
-        # Experts are used in the order of their last mention in the pass's `Routing`, from which a replay can follow.
-        mentions = chosen
-        if not stream.looks_ahead:
-            mentions = np.take_along_axis(chosen, np.argsort(-ops.read_floats(shares), kind="stable"), 1)
-        wanted = list(dict.fromkeys(mentions.ravel()[::-1].tolist()))[::-1]
+        results, feed = _Results(ops, chosen.size, x.shape[1]), ops.gelu_mlp if weights.gelu else ops.mlp
+        ranked = chosen
+        if not stream.looks_ahead:  # as in a `Routing`, so that a replay can follow
+            ranked = np.take_along_axis(chosen, np.argsort(-ops.read_floats(shares), kind="stable"), 1)
+        wanted = by_last_mention(ranked)
         with stream.exclusive(), closing(self._arrivals(wanted)) as arrivals:  # type: ignore[type-var]
             if stream.looks_ahead:
                 self._foresight.learn(chosen[guessed_rows].tolist())
@@ -232,12 +258,9 @@ class StreamedExperts:
                 ops.start(shared := ops.mlp(x, weights.shared))
             for expert, mlp in filter(None, arrivals):
                 rows = [pair // weights.top_k for pair in pairs[expert]]
-                results.append(feed(x if len(rows) == len(chosen) else x[ops.tokens(rows)], mlp))
-                order += pairs[expert]
+                result = feed(x if len(rows) == len(chosen) else x[ops.tokens(rows)], mlp)
+                results.add(pairs[expert], result)
                 # Lazy work holds on to its weights, so it must end before their slot is filled again.
-                ops.finish(results[-1:]) if len(pairs) > stream.slots else ops.start(results[-1])
-        joined_results = ops.join(results)
-        results.clear()
-        ranked = joined_results[ops.tokens(np.argsort(order).tolist())]
+                ops.finish([result]) if len(pairs) > stream.slots else ops.start(result)
         weighted = ops.weighted(weights, chosen, shares)
-        return Mixture(ops.mix_experts(x, weights, shared, weighted, ranked), chosen, shares)
+        return Mixture(ops.mix_experts(x, weights, shared, weighted, results.in_order()), chosen, shares)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from mtp import MtpError
 
 from ..findings import Findings
-from . import acceptance, speed, studies
+from . import acceptance, routing, speed, studies
 from .sheet import Sheet
 
 _LONG = 256  # tokens of output, from which its course is worth a plot
@@ -51,6 +51,9 @@ def plots_of(found: Findings) -> dict[str, Plot]:
         "progress": (is_long, "Speed and acceptance along the output", studies.draw_progress),
         "quality": (studies.quality_measures(found), "Quality against speed-up", studies.draw_quality),
         "load": (trials.concurrency.nunique() > 1, "Throughput and latency under load", studies.draw_load),
+        "routing": (found.routing.blocks, "The experts that neighbouring tokens share", routing.draw_routing),
+        "expert-load": (found.routing.layers, "The share of tokens that each expert gets", routing.draw_expert_load),
+        "expert-caches": (found.routing.layers, "Reads by a replayed cache of experts", routing.draw_expert_caches),
     }
     return {name: Plot(caption, draw) for name, (applies, caption, draw) in every.items() if applies}  # type: ignore[arg-type]
 
@@ -116,3 +119,18 @@ def plot_quality(trials: pd.DataFrame, *, ax: Any = None) -> Figure:
 def plot_load(trials: pd.DataFrame, *, ax: Any = None) -> Figure:
     """Three panels: total tok/s, time to the first token and time a token, by concurrency."""
     return studies.draw_load(_sheet(trials, ax))
+
+
+def plot_routing(trials: pd.DataFrame, *, ax: Any = None) -> Figure:
+    """Two panels: distinct experts by block size, and overlap by distance, from a sweep with `record_routing`."""
+    return routing.draw_routing(_sheet(trials, ax))
+
+
+def plot_expert_load(trials: pd.DataFrame, *, ax: Any = None) -> Figure:
+    """The share of tokens that each expert of each layer gets, in the first arm."""
+    return routing.draw_expert_load(_sheet(trials, ax))
+
+
+def plot_expert_caches(trials: pd.DataFrame, *, ax: Any = None) -> Figure:
+    """Three panels: MB read a token by the number of slots, under LRU, LFU and the optimal policy."""
+    return routing.draw_expert_caches(_sheet(trials, ax))
