@@ -85,9 +85,10 @@ def show(found: RoutingFigures, json: bool) -> None:
         shape = {"experts": first.experts, "experts_per_token": first.top_k, "tokens": first.tokens}
         summary = {"format_version": _JSON_VERSION, **first.about, **shape, "distinct_experts": distinct}
         return print_json(summary | found.tables)
+    tables = routing_tables(found)
     for model, arm in {arm.about["model"]: arm for arm in found.arms}.items():
         print(printable(f"{model}: {arm.top_k} of {arm.experts} experts a token, in {len(arm.layers.numbers)} layers"))
-    for table in routing_tables(found).values():
+    for table in tables.values():
         print(f"\n{table.title}")
         print_table(table.rows, right_from=1, keys=2)
         print(table.note)

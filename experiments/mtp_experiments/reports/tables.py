@@ -124,8 +124,7 @@ def window_rows(arms: list[Row]) -> Table:
 
 def streaming_rows(arms: list[Row]) -> Table:
     columns = {"arm": "arm", "slots": "expert_slots", "hit rate": "expert_hit_rate:.2f"}
-    columns |= {"MB read/token": "expert_mb_per_token:.1f", "read ahead": "expert_foreseen_share:.0%"}
-    columns |= {"time waiting": "expert_wait_share:.0%"}
+    columns |= {"MB read/token": "expert_mb_per_token:.1f", "time waiting": "expert_wait_share:.0%"}
     return tabulate([arm for arm in arms if arm["expert_slots"]], columns)
 
 
