@@ -73,6 +73,8 @@ void Engine::run(const std::vector<Product>& products) {
     const int64_t begin = (task - (i ? ends[i - 1] : 0)) * task_rows[i];
     const int64_t end = std::min(begin + task_rows[i], p.weight->rows);
     multiplier (*p.weight)(*p.weight, begin, end, p.in, p.out, p.count);
+    for (int row = 0; p.bias && row < p.count; ++row)
+      kernels.blend(1, p.out[row] + begin, 1, p.bias + begin, int(end - begin));
     for (int row = 0; p.round && row < p.count; ++row) round(p.out[row] + begin, end - begin);
   });
 }

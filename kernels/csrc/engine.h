@@ -37,7 +37,8 @@ struct Product {
   const void** in;
   float** out;
   int count;
-  bool round;  // to the activation type; logits stay float32
+  bool round;                   // to the activation type; logits stay float32
+  const float* bias = nullptr;  // that `run` adds first
 };
 
 class Engine {

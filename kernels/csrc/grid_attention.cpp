@@ -5,17 +5,16 @@
 namespace mtp::operations {
 namespace {
 
-// Both of attention's products are sums of weighted rows, which suits heads that are too short for dot products.
-constexpr int kStep = 32;     // that a row given to `mix_values` is a multiple of, on every target
 constexpr int kKeys = 64;     // in a tile, which stays in the L1 cache
-constexpr int kQueries = 16;  // in a task
+constexpr int kQueries = 24;  // in a task
 
-Matrix float_rows(const float* data, int columns) {
+Matrix rows_of(Encoding type, const void* data, int64_t rows, int64_t columns, int64_t stride) {
   Matrix m{};
-  m.encoding = Encoding::F32;
-  m.columns = columns;
-  m.row_bytes = int64_t(columns) * sizeof(float);
-  m.data = reinterpret_cast<const uint8_t*>(data);
+  m.encoding = type;
+  m.rows = rows;
+  m.columns = int(columns);
+  m.row_bytes = stride * float_bytes(type);
+  m.data = static_cast<const uint8_t*>(data);
   return m;
 }
 
@@ -66,49 +65,60 @@ Activations grid_attention(Engine& engine, const Attention& l, size_t height, si
   const int64_t cells = checked(size_t(checked(height)) * checked(width)), stride = l.heads * l.size;
   for (const Activations* x : {&q, &k, &v}) x->shaped(cells, stride);
 
+  // A head is too short for dot products along it. So keys and values are both transposed: scores are weighted sums
+  // of the keys' rows, and results are dot products with the values' rows, in BF16 where the target has that.
   const Kernels& kernels = engine.kernels;
-  const int size = l.size, padded = int(round_up(size, kStep)), threads = engine.pool.threads();
-  // Rows of scores that are a power of two apart would share cache sets.
-  const int64_t tiles = ceil_div(cells, kKeys), span = tiles * kKeys + 16, own = kQueries * (span + size + padded);
+  const bool narrows = kernels.multiply_bf16 && engine.activations == Encoding::BF16;
+  const Encoding type = narrows ? Encoding::BF16 : Encoding::F32;
+  const int size = l.size, threads = engine.pool.threads(), bytes = float_bytes(type);
+  // Rows that are a power of two apart would share cache sets.
+  const int64_t tiles = ceil_div(cells, kKeys), span = tiles * kKeys + 32;
+  const int64_t own = round_up(kQueries * (2 * span + size) + size * (kKeys + 1), 16);
   const Turns turns(engine, l, height, width, axes);
-  float* keys = engine.arena.take<float>(tiles * size * kKeys);  // of one head: [tiles, size, kKeys]
-  float* values = engine.arena.take<float>(cells * padded);
+  float* keys = engine.arena.take<float>(tiles * size * kKeys);       // of one head: [tiles, size, kKeys]
+  uint8_t* values = engine.arena.take<uint8_t>(size * span * bytes);  // [size, span]
   float* scratch = engine.arena.take<float>(threads * own);
   std::fill_n(keys, tiles * size * kKeys, 0.0f);
-  std::fill_n(values, cells * padded, 0.0f);
   Activations out = Activations::make(cells, stride);
 
   for (int64_t head = 0; head < stride; head += size) {
     engine.pool.run(tiles, [&](int64_t tile, int thread) {
-      float* turned = scratch + thread * own;
-      for (int64_t cell = tile * kKeys; cell < std::min(cells, (tile + 1) * kKeys); ++cell) {
-        turns.apply(cell, k.data + cell * stride + head, turned);
-        for (int i = 0; i < size; ++i) keys[(tile * size + i) * kKeys + cell % kKeys] = turned[i];
-        std::copy_n(v.data + cell * stride + head, size, values + cell * padded);
+      float *transposed = scratch + thread * own, *turned = transposed + size * kKeys;
+      const int64_t first = tile * kKeys, count = std::min<int64_t>(kKeys, cells - first);
+      for (int64_t at = 0; at < count; ++at) {
+        const int64_t from = (first + at) * stride + head;
+        turns.apply(first + at, k.data + from, turned);
+        for (int i = 0; i < size; ++i)
+          keys[(tile * size + i) * kKeys + at] = turned[i], transposed[i * kKeys + at] = v.data[from + i];
       }
+      for (int i = 0; i < size; ++i)
+        kernels.narrow(type, transposed + i * kKeys, values + (i * span + first) * bytes, int(count));
     });
     engine.pool.run(ceil_div(cells, kQueries), [&](int64_t task, int thread) {
       const int64_t first = task * kQueries;
       const int count = int(std::min<int64_t>(kQueries, cells - first));
-      float *scores = scratch + thread * own, *mixed = scores + kQueries * span, *queries = mixed + kQueries * padded;
-      std::fill(scores, queries, 0.0f);
+      float *scores = scratch + thread * own, *narrowed = scores + kQueries * span,
+            *queries = narrowed + kQueries * span;
+      std::fill_n(scores, count * span, 0.0f);
       for (int i = 0; i < count; ++i) turns.apply(first + i, q.data + (first + i) * stride + head, queries + i * size);
       kernels.blend(l.score_gain / std::sqrt(float(size)), queries, 0, queries, count * size);
       for (int64_t tile = 0; tile < tiles; ++tile) {
-        kernels.mix_values(float_rows(keys + tile * size * kKeys, kKeys), size, queries, size, scores + tile * kKeys,
-                           int(span), count);
+        kernels.mix_values(rows_of(Encoding::F32, keys + tile * size * kKeys, size, kKeys, kKeys), size, queries, size,
+                           scores + tile * kKeys, int(span), count);
       }
-      float top, totals[kQueries];
-      for (int i = 0; i < count; ++i) totals[i] = kernels.exponentiate(scores + i * span, int(cells), &top);
-      for (int64_t cell = 0; cell < cells; cell += kKeys) {
-        kernels.mix_values(float_rows(values + cell * padded, padded), int(std::min<int64_t>(kKeys, cells - cell)),
-                           scores + cell, int(span), mixed, padded, count);
-      }
+      float top, totals[kQueries], *results[kQueries];
+      const void* weights[kQueries];
       for (int i = 0; i < count; ++i) {
-        float* result = mixed + i * padded;
-        kernels.blend(1 / totals[i], result, 0, result, padded);
-        engine.round(result, padded);
-        std::copy_n(result, size, out.data + (first + i) * stride + head);
+        totals[i] = kernels.exponentiate(scores + i * span, int(cells), &top);
+        if (narrows) kernels.narrow(type, scores + i * span, narrowed + i * span / 2, int(cells));
+        weights[i] = narrows ? narrowed + i * span / 2 : scores + i * span;
+        results[i] = out.data + (first + i) * stride + head;
+      }
+      const auto multiply = narrows ? kernels.multiply_bf16 : kernels.multiply_floats;
+      multiply(rows_of(type, values, size, cells, span), 0, size, weights, results, count);
+      for (int i = 0; i < count; ++i) {
+        kernels.blend(1 / totals[i], results[i], 0, results[i], size);
+        engine.round(results[i], size);
       }
     });
   }

@@ -93,6 +93,15 @@ std::vector<Activations> project(Engine& engine, const Activations& x, const std
   return outs;
 }
 
+Activations biased_linear(Engine& engine, const Activations& x, const Matrix& weight, const Activations& bias) {
+  Input in = x.input();
+  Activations out = Activations::make(x.rows, weight.rows);
+  Product product = engine.product(weight, in, out.data, in.rows);
+  product.bias = bias.shaped(1, weight.rows);
+  engine.run({product});
+  return out;
+}
+
 Activations mlp(Engine& engine, const Activations& x, const Mlp& weights) {
   Activations out = Activations::make(x.rows, x.columns);
   mtp::mlp(engine, x.input(), weights, out.data);

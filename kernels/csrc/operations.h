@@ -60,6 +60,7 @@ Activations gelu(Engine& engine, const Activations& x, bool exact);
 Activations gelu_gate(Engine& engine, const Activations& gate, const Activations& x);
 std::vector<Activations> project(Engine& engine, const Activations& x, const std::vector<const Matrix*>& weights,
                                  bool round);
+Activations biased_linear(Engine& engine, const Activations& x, const Matrix& weight, const Activations& bias);
 Activations mlp(Engine& engine, const Activations& x, const Mlp& weights);
 // The result, each row's experts (as floats) and their shares.
 std::vector<Activations> moe(Engine& engine, const Activations& x, const Activations& router_input, const Moe& weights);

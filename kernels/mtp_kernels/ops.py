@@ -330,6 +330,10 @@ class Ops(ABC):
     @abstractmethod
     def linear(self, x: Array, weight: Handle) -> Array: ...
 
+    def biased_linear(self, x: Array, weight: Handle, bias: Array) -> Array:
+        """`linear`, plus one row. It cannot be recorded."""
+        return self.add(self.linear(x, weight), bias)
+
     def project(self, x: Array, weights: Sequence[Handle]) -> list[Array]:
         """Several products of one input, whatever their encodings."""
         return [self.linear(x, weight) for weight in weights]

@@ -170,7 +170,10 @@ class ArmRouting:
                 wanted = counts["hits"] + counts["misses"]
                 yield {
                     **self.about,
-                    "policy": policy, "slots": slots, "memory_mb": float(memory / 1e6), **counts,
+                    "policy": policy,
+                    "slots": slots,
+                    "memory_mb": float(memory / 1e6),
+                    **counts,
                     "hit_rate": counts["hits"] / wanted if wanted else None,
                     "mb_per_token": counts["bytes"] / 1e6 / self._with_companions if wanted else None,
                 }

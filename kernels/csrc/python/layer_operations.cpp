@@ -239,6 +239,9 @@ void bind_operations(nb::module_& m, nb::class_<Engine>& engine) {
                  [&e, bias](const Arrays& in) { return Arrays{operations::add(e, in[0], view(bias))}; })[0];
   });
   bind_mixers(engine);
+  engine.def("biased_linear", [](Engine& e, const Rows& x, const Stack& weight, const Rows& bias) {
+    return computed(e, [&] { return operations::biased_linear(e, view(x), weight.only(), view(bias)); });
+  });
   engine.def("grid_attention", [](Engine& e, const Attention& layer, size_t height, size_t width,
                                   const std::vector<int>& axes, const Rows& q, const Rows& k, const Rows& v) {
     return computed(

@@ -191,6 +191,9 @@ class NativeOps(Ops):
     def linear(self, x: Array, weight: Handle) -> Array:
         return self._engine.project(x, [weight], True)[0]
 
+    def biased_linear(self, x: Array, weight: Handle, bias: Array) -> Array:
+        return self._engine.biased_linear(x, weight, bias)
+
     def project(self, x: Array, weights: Sequence[Handle]) -> list[Array]:
         return list(self._engine.project(x, weights, True))
 

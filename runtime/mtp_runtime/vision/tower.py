@@ -36,7 +36,7 @@ class _Linear:
         self._bias = ops.activations(vision.tensors[f"{name}.bias"].decode()[None, rows])
 
     def __call__(self, x: Array) -> Array:
-        return self._ops.add(self._ops.linear(x, self._weight), self._bias)
+        return self._ops.biased_linear(x, self._weight, self._bias)
 
 
 class _Norm:

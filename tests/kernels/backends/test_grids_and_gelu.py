@@ -11,6 +11,7 @@ from mtp_kernels.backends.reference import ReferenceOps
 from mtp_kernels.grids import Grid, coordinates
 from mtp_kernels.ops import AttentionSpec
 from mtp_kernels.trees import Tree
+from mtp_kernels.weights import FLOAT_TYPES, Weight
 from weights import relative_error
 
 GRIDS, AXES = [Grid(2, 2, 3), Grid(9, 4, 1), Grid(13, 3, 5)], [0, 1, 2, 0, 1]
@@ -110,3 +111,18 @@ def test_attention_within_a_grid_is_that_of_a_cache(ops, height, width, size):
         return ops.read_floats(ops.grid_attention(ops.attention_layer(spec), Grid(0, height, width), axes, **given))
 
     assert relative_error(attend(ops), attend(ReferenceOps())) < 1e-5
+
+
+@pytest.mark.parametrize("simd", simd_targets())
+def test_a_towers_operations_in_bfloat16_are_near_the_reference_and_the_same_on_any_threads(simd):
+    rng = np.random.default_rng(0)
+    x, weight, bias = (rng.standard_normal(shape, np.float32) for shape in [(77, 50), (144, 50), (1, 144)])
+    spec = AttentionSpec(2, 2, 72, False, False, 1e-6, None, None, rng.random(36, np.float32), causal=False)
+
+    def run(ops):
+        matrix = ops.matrix(Weight.of((weight / 20).astype(FLOAT_TYPES["bfloat16"])))
+        y = ops.biased_linear(ops.activations(x), matrix, ops.activations(bias / 3))
+        return np.stack([y, ops.grid_attention(ops.attention_layer(spec), Grid(0, 7, 11), [1, 2] * 18, q=y, k=y, v=y)])
+
+    alone, shared = (run(NativeOps("bfloat16", threads, False, simd)) for threads in (1, 3))
+    assert np.array_equal(alone, shared) and max(map(relative_error, alone, run(ReferenceOps("bfloat16")))) < 6e-3
