@@ -5,6 +5,7 @@ format_version: 1
 
 model: Qwen/Qwen3.6-35B-A3B
 expert_cache: [8, 16, 64]
+expert_lookahead: [true, false]
 file_cache: false
 block_size: [2, 3]
 sample: 3
