@@ -70,6 +70,7 @@ struct FormatDefaults {
   static constexpr int kMostDirect = 1;         // input counts with a kernel of their own; each costs time to compile
   static constexpr bool kSharesInputs = false;  // two rows fit the registers beside a few inputs
   static constexpr int kRowsForOne = 2;         // that meet a lone input together; kDirectRows bounds both
+  static constexpr bool kPairsTails = false;    // it has `unpack_halves`, for two rows that end in half a unit or less
   static constexpr int kOverread = 0;           // bytes read past the end of a unit
   static constexpr int parcel(int lane) { return lane % 4 * kPieces + lane / 4; }
   static constexpr int weight(int parcel, int slot) { return 32 * parcel + slot; }  // within the unit
@@ -178,7 +179,7 @@ struct Affine : FormatDefaults {
 // The rest are GGUF's, as are those in the files beside this. Q4_0: a scale, then 16 bytes of nibbles.
 struct Q4_0 : FormatDefaults {
   static constexpr int kBits = 4, kParcelBytes = 18, kUnitBytes = kParcels * 18, kZero = 8, kMostDirect = 8;
-  static constexpr bool kScaleInBlock = true, kSharesInputs = true;
+  static constexpr bool kScaleInBlock = true, kSharesInputs = true, kPairsTails = kLanes == kParcels;
   static constexpr int parcel(int lane) { return paired_parcel(lane); }  // a stride of whole words loads faster
   template <int First>
   static MTP_INLINE void scales(const uint8_t* unit, Floats* out, float*) {
@@ -187,6 +188,11 @@ struct Q4_0 : FormatDefaults {
   template <int First>
   static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out) {
     hold_nibbles(out, [&](int s) MTP_LAMBDA { return load_pieces<36>(unit + 18 * (First + parcel(s)) + 2); });
+  }
+  // The first halves of two units: in each piece, two lanes of one and then two of the other.
+  static MTP_INLINE void unpack_halves(const uint8_t* one, const uint8_t* other, Bytes* out) {
+    hold_nibbles(out,
+                 [&](int s) MTP_LAMBDA { return load_pieces<36>((s < 2 ? one : other) + 18 * parcel(s % 2) + 2); });
   }
   static MTP_INLINE Bytes codes(const Bytes* held, int v) { return held_nibbles(held, v); }
 };

@@ -56,6 +56,30 @@ MTP_INLINE void add_part(const Weights* w, const typename Form::Part* const* x, 
   }
 }
 
+// An input's last part, with its first half in both halves' lanes, to meet two rows' tails at once.
+template <class Part>
+MTP_INLINE Part for_both_tails(const Part& x) {
+  Part twice;
+  MTP_UNROLLED for (int v = 0; v < 8; ++v) twice.codes[v] = low_halves(x.codes[v], x.codes[v]);
+  twice.scale[0] = (Floats)low_halves((Bytes)x.scale[0], (Bytes)x.scale[0]);
+  twice.zero[0] = (Ints)low_halves((Bytes)x.zero[0], (Bytes)x.zero[0]);
+  return twice;
+}
+
+// As `add_part` for each row's own last part: a lane gets the same sum, and the lanes past the row's end get none.
+template <class Form, class Weights, int Inputs>
+MTP_INLINE void add_tails(const Weights& w, const typename Form::Part* const* x, Floats (&totals)[Inputs][2]) {
+  Floats both[Inputs][1];
+  MTP_UNROLLED for (int i = 0; i < Inputs; ++i) both[i][0] =
+      (Floats)low_halves((Bytes)totals[i][0], (Bytes)totals[i][1]);
+  add_part<Form>(&w, x, 0, both);
+  MTP_UNROLLED for (int i = 0; i < Inputs; ++i) {
+    const Bytes first = (Bytes)totals[i][0], sums = (Bytes)both[i][0];
+    totals[i][0] = (Floats)low_halves(sums, high_halves(first, first));
+    totals[i][1] = (Floats)high_halves(sums, (Bytes)totals[i][1]);
+  }
+}
+
 // Adds the offsets' share: `count` for each row, which are `stride` apart.
 template <class Form, int Rows, int Inputs>
 MTP_INLINE void add_offsets(const float* offsets, int count, int stride, const typename Form::Part* const* x, int parts,
@@ -84,6 +108,17 @@ __attribute__((noinline)) void multiply_directly(const Matrix& w, int64_t begin,
       static_cast<const Part<Format>*>(inputs[i % (kEach * turns)]);
   Workspace<Format> space;
   Unpacker<Format> unpacker(w, space);
+  // Half of a wide vector would be idle in a short last part, so two rows' go together.
+  constexpr bool kCanPair = Format::kPairsTails && Rows == 2;
+  const bool pairs = kCanPair && unpacker.parts > 1 && (w.columns - 1) % kUnit < kUnit / 2;
+  Part<Format> doubled_tails[kCanPair ? kEach : 1];
+  const Part<Format>* tails[kEach] = {};
+  if constexpr (kCanPair) {
+    for (int i = 0; i < kEach; ++i) {
+      if (pairs) doubled_tails[i] = for_both_tails(x[i][unpacker.parts - 1]);
+      tails[i] = doubled_tails + i;
+    }
+  }
   // The streams take turns of one row, or of four short ones. A stream's last turn asks for its first in the next
   // range.
   const bool is_short = w.row_bytes < kStreamAhead / 2;
@@ -108,9 +143,13 @@ __attribute__((noinline)) void multiply_directly(const Matrix& w, int64_t begin,
         totals[i / Rows / kEach][i / Rows % kEach][i % Rows] = Floats{};
       }
       if (row < rows) {
-        unpacker.template rows<Rows>(row, ahead, [&](int part, const Held<Format>* held) MTP_LAMBDA {
+        auto add = [&](int part, const Held<Format>* held) MTP_LAMBDA {
           for (int t = 0; t < turns; ++t) add_part<Form>(held, x + t, part, totals[t]);
-        });
+        };
+        unpacker.template rows<Rows>(row, ahead, add, pairs);
+        if constexpr (kCanPair) {
+          if (pairs) add_tails<Form>(unpacker.tails(row, ahead), tails, totals[0]);
+        }
         const int offsets = unpacker.offset_count;
         for (int t = 0; t < turns; ++t)
           add_offsets<Form>(unpacker.offsets(row), offsets, offsets, x + t, unpacker.parts, totals[t]);

@@ -231,9 +231,9 @@ class Unpacker {
 
   // Calls body(part, one Held for each row) for Rows rows, from the `row`th since start(). A last, partial unit runs
   // on into the row after, where it meets zero activations; only at the end of the matrix does a row come from a
-  // padded copy, and then Rows must be 1. It asks for the bytes that are `ahead` of those.
+  // padded copy, and then Rows must be 1. It asks for the bytes that are `ahead` of those. It stops `left` parts short.
   template <int Rows, class Body>
-  MTP_INLINE void rows(int row, int64_t ahead, Body&& body) {
+  MTP_INLINE void rows(int row, int64_t ahead, Body&& body, int left = 0) {
     const uint8_t* unit = first_ + row * step_;
     if (Rows == 1 && __builtin_expect(uintptr_t(unit) > last_safe_, 0))
       unit = space_.padded(unit, w_.row_bytes, reach_);
@@ -252,7 +252,23 @@ class Unpacker {
         body(part++, held);
       });
       unit += Format::kUnitBytes, wanted += pace;
-    } while (part < parts);
+    } while (part < parts - left);
+  }
+
+  // The last parts of that row and the next as one, if each is at most half full. See `unpack_halves`.
+  MTP_INLINE Held<Format> tails(int row, int64_t ahead) const {
+    constexpr int kHalf = Format::kUnitBytes / 2;
+    const int64_t before = int64_t(parts - 1) * Format::kUnitBytes;
+    const uint8_t *one = first_ + row * step_ + before, *other = one + step_;
+    const bool adjoin = step_ == w_.row_bytes;
+    prefetch_streams<2, kHalf>(one + ahead + adjoin * before, adjoin ? kHalf : step_);
+    Held<Format> held;
+    Floats own, next;
+    Format::unpack_halves(one, other, held.held);
+    Format::template scales<0>(one, &own, nullptr);
+    Format::template scales<0>(other, &next, nullptr);
+    held.scale[0] = (Floats)low_halves((Bytes)own, (Bytes)next);
+    return held;
   }
 
  private:

@@ -60,6 +60,20 @@ def test_rows_too_long_for_a_panel_and_short_ones(simd, encoding, columns):
 
 
 @every_target
+@pytest.mark.parametrize("columns", [544, 704, 768, 800, 2112, 2816])
+def test_rows_that_share_their_last_part_have_the_bits_of_those_in_a_panel(simd, columns):
+    rng, ops = np.random.default_rng(7), NativeOps("float32", 1, True, simd)
+    weight = random_weight(rng, "Q4_0", 38, columns)
+    x, handle = (
+        rng.standard_normal((18, columns), np.float32),
+        ops.matrix(replace(weight, data=at_end_of_memory(weight.data))),
+    )
+    assert relative_error(together := ops.logits(x, handle), np.float64(eight_bit(x)) @ weight.decode().T) < 5e-6
+    for count in range(1, 6):
+        assert np.array_equal(ops.logits(x[:count], handle), together[:count])
+
+
+@every_target
 @pytest.mark.parametrize(("rows", "columns"), [(3, 1), (37, 31), (301, 100), (70, 576), (35, 4161)])
 def test_bfloat16_products_are_exact_and_the_same_for_any_number_of_rows(simd, rows, columns):
     rng, ops = np.random.default_rng(6), NativeOps("bfloat16", 2, True, simd)
