@@ -83,7 +83,12 @@ class LoadOptions(TypedDict, total=False):
     ]
     head_wiring: Annotated[
         str,
-        Setting("auto", "Overrule how the head is fed: pre-norm, hidden-first, both, or taps=1+4+6.", metavar="WIRING"),
+        Setting(
+            "auto",
+            "Overrule how the head is fed: any of pre-norm, hidden-first, placeholders and plain-positions; "
+            "or taps=1+4+6; or position=next.",
+            metavar="WIRING",
+        ),
     ]
     mmproj: Annotated[
         Source | None, Setting(None, "A GGUF model's vision tower. Default: mmproj-NAME.gguf, if any.", metavar="FILE")
