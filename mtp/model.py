@@ -146,6 +146,10 @@ class Model:
         return self.head is not None
 
     @property
+    def streams_experts(self) -> bool:
+        return self.target.savings.stream is not None
+
+    @property
     def shape(self) -> Shape:
         c = self.checkpoint.config
         attention, experts = (c.heads, c.kv_heads, c.head_size), (c.moe.experts, c.moe.top_k) if c.moe else (0, 0)

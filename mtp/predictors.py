@@ -93,10 +93,9 @@ class Predictor(ABC):
         """The routing of its row that predicted the draft after those, if it has experts and records them."""
         return self._routes[after].read() if after in self._routes else None
 
-    def steer(self, steering: Steering, state: State | None = None) -> None:
-        """Sets how its rows are routed. Given a state, it goes on from a copy of that."""
-        self.state = state.copy() if state else self.state
-        self.state.steering = steering
+    def record_routing(self, wanted: bool) -> None:
+        """Says whether to keep what `routing` gives."""
+        self.state.steering = self.state.steering._replace(recorded=wanted)
 
     def _note_routes(self, paths: Sequence[Sequence[int]]) -> None:
         """Notes that the last pass had a row for each of those paths."""
@@ -236,6 +235,11 @@ class ModelPredictor(Predictor):
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         return [token * (token < self._shared) for token in tokens]
+
+    def take_over(self, state: State, experts: int = 0, cached: bool = False) -> None:
+        """Goes on from a copy of its own model's state, with that many experts a token, and with those in slots."""
+        self.state = state.copy()
+        self.state.steering = Steering(top_k=experts, cached_only=cached)
 
     def _last_row(self, hidden: Hidden) -> Hidden:
         return Hidden(*(self.ops.join([rows[-1:]]) for rows in hidden[:2]))  # a view would keep every row alive

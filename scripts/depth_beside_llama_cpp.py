@@ -70,7 +70,7 @@ class Deep(Prefixes):
         state.length = depth
         self._snapshot = Snapshot(state, None)
 
-    def longest(self, prompt: object) -> Snapshot:
+    def longest(self, prompt: object, images: object = ()) -> Snapshot:
         return self._snapshot
 
 

@@ -79,4 +79,6 @@ class ReferenceReaders:
 
 Readers = ReferenceReaders
 with suppress(ImportError):
-    from ._native import Readers  # type: ignore[import-not-found, no-redef, unused-ignore]  # noqa: F401
+    from . import _native  # type: ignore[attr-defined]
+
+    Readers = _native.Readers  # type: ignore[misc]

@@ -69,7 +69,7 @@ class Assistant(ChainNetwork):
         else:
             state.length, following = state.length + len(following), following[-1:]
             state.target = None if hidden.state is None else weakref.ref(hidden.state)
-        if (read := state.target and state.target()) is None:
+        if (read := state.target() if state.target else None) is None:
             raise MtpError("an assistant reads its target's cache; give its predictor context.rows, as they are")
         ops, vantage = self.ops, Vantage(state.length, state.length - self._lag)
         ops.enter("drafting")

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mtp_kernels.errors import MtpError
+from mtp_kernels.errors import MtpError as MtpError
 from mtp_kernels.ops import Ids, Ops
 from mtp_kernels.trees import lineages
 from mtp_kernels.weights import Floats
 from mtp_runtime.layers import Hidden
-from mtp_runtime.routing import Routing
+from mtp_runtime.routing import Routing as Routing
 from mtp_runtime.state import State
 
 from ..model import Model

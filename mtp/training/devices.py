@@ -23,7 +23,7 @@ def choose_ops(device: str | None, threads: int | None) -> TorchOps:
     if device not in present:
         raise MtpError(f"torch has no device {device!r} here; use {' or '.join(present)}")
     torch.set_num_threads(threads or default_threads())
-    abilities = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch does not tell
+    abilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch does not tell
     has_bf16 = device == "cpu" and (abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
     return TorchOps(device, torch.bfloat16 if has_bf16 else torch.float32)
 

@@ -103,7 +103,7 @@ class Decoder:
         if self._input_width:
             x, layer_inputs = ops.columns(x, 0, self._width), ops.columns(x, self._width, self._input_width)
         normed = ops.rms_norm(x, self._layers[0].input_norm, eps) if mixer_input is None else mixer_input
-        taps, routes = {}, []
+        taps, routes = {}, list[Array]()
         for index, (layer, next_norm, (mixing, feeding)) in enumerate(steps):
             trim = last_only and layer is self._layers[-1]
             ops.enter(mixing)

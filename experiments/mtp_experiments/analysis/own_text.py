@@ -43,6 +43,7 @@ def own_text_figures(own: dict[str, NDArray[Any]]) -> dict[str, Any]:
     if listed(own["token_budget_kl"]).any():
         losses = losses + flat(own["token_budget_kl"][noted], float)
         agrees &= flat(own["token_budget_same"][noted], bool)
-    kl, interval = pooled(*by_prompt(prompts, losses, np.ones(len(regret))), 0)
+    totals, counts = by_prompt(prompts, losses, np.ones(len(regret)))
+    kl, interval = pooled(totals, counts, 0)
     agreement = None if len(target) else float(np.mean(agrees))
     return {"quality_tokens": len(regret), "kl": kl, "kl_ci": interval, "top1_agreement": agreement}

@@ -84,7 +84,10 @@ class ArmRouting:
 
     def _mean(self, name: str, values: Sequence[NDArray[Any]], most: float) -> Row:
         """Of each trial's values, with an interval over prompts."""
-        mean, interval = pooled(*by_prompt(self._prompts, [v.sum() for v in values], [v.size for v in values]), 0, most)  # type: ignore[arg-type]
+        totals, counts = by_prompt(
+            self._prompts, *np.array([(v.sum(), v.size) for v in values], float).reshape(-1, 2).T
+        )
+        mean, interval = pooled(totals, counts, 0, most)
         return {name: mean, f"{name}_ci": interval}
 
     @cached_property
@@ -138,7 +141,8 @@ class ArmRouting:
         distinct = [trial.by_round(kept_only=False) for trial in self._trials]
         read = np.array([(each @ sizes).sum() for each in distinct])
         wasted = read - [(trial.by_round(kept_only=True) @ sizes).sum() for trial in self._trials]
-        share, interval = pooled(*by_prompt(self._prompts, wasted, read), 0, 1)  # type: ignore[call-arg]
+        tops, bottoms = by_prompt(self._prompts, wasted, read)
+        share, interval = pooled(tops, bottoms, 0, 1)
         rounds = sum(map(len, distinct))
         yield {
             **self.about,

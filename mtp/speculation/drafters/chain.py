@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from mtp_runtime.routing import Routing
-
 from ...model import Model
 from ...predictors import Path, Prediction, Predictor
-from ..contracts import Context, Draft, Drafter
+from ..contracts import Context, Draft, Drafter, Routing
 from ..trees import grow_chain, grow_tree
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mtp_runtime.routing import Steering
-
 from ...model import Model
 from ..contracts import Context, DeviceDraft, Draft
 from .chain import ChainDrafter
@@ -23,7 +21,7 @@ class HeadDrafter(ChainDrafter):
         self._waiting: list[Any] = []
 
     def catch_up(self, context: Context) -> None:
-        self.predictor.steer(Steering(recorded=context.reads_routing))
+        self.predictor.record_routing(context.reads_routing)
         self.predictor.read(context.tokens, self._waiting)
         self._waiting = []
         if context.depth:

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from mtp_runtime.routing import Routing
-
 from ...model import Model
 from ...predictors import Path
-from ..contracts import Context, Draft
+from ..contracts import Context, Draft, Routing
 from .copying import branch_with_copies
 from .head import HeadDrafter
 from .lookup import LookupDrafter

@@ -2,12 +2,10 @@
 
 from typing import Annotated
 
-from mtp_kernels.errors import MtpError
-from mtp_runtime.routing import Steering
-
 from ...model import Model
+from ...predictors import ModelPredictor
 from ...settings import Setting
-from ..contracts import Context
+from ..contracts import Context, MtpError
 from .chain import ChainDrafter
 
 
@@ -19,6 +17,7 @@ class SelfDrafter(ChainDrafter):
         cached: Chooses among the streamed experts that are in slots. It reads only for a layer that holds too few.
     """
 
+    predictor: ModelPredictor
     needs_experts = True
     steps_by_branch = True  # which runs each draft once, where the layers allow
 
@@ -27,14 +26,14 @@ class SelfDrafter(ChainDrafter):
     ) -> None:
         if experts > (own := model.shape.experts_per_token):
             raise MtpError(f"the model itself gives a token {own} experts; give self:experts={own} or fewer")
-        if cached and not model.target.savings.stream:
+        if cached and not model.streams_experts:
             raise MtpError("self:cached=true drafts with the experts that are in slots; give --expert-cache")
         super().__init__(model, model.predictor())
-        self._steering = Steering(top_k=experts or (own if cached else max(1, own // 4)), cached_only=cached)
+        self._experts, self._cached = experts or (own if cached else max(1, own // 4)), cached
 
     def catch_up(self, context: Context) -> None:
         if not context.prefilling and self.predictor.length < len(context.tokens):
-            self.predictor.steer(self._steering, context.state)
+            self.predictor.take_over(context.state, self._experts, self._cached)
             super().catch_up(context)
 
     def save_prefix(self, context: Context) -> None:  # type: ignore[override]

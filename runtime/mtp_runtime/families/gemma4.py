@@ -142,7 +142,7 @@ class Gemma4(Family):
         turning = int(min(1, rope.number("partial_rotary_factor", 1)) * size // 2)
         keys_are_values = keys.switch("attention_k_eq_v", False)
         window = keys.size("sliding_window", 1024 if unified else 512, most=_LONGEST)
-        fields = _shared_fields(keys.width("hidden_size"), sliding, window) | {
+        fields: Fields = _shared_fields(keys.width("hidden_size"), sliding, window) | {
             "mlp_width": keys.width("intermediate_size"),
             "tied": keys.switch("tie_word_embeddings", True),
             "global_attention": GlobalAttention(kv_heads, size, rope.number("rope_theta"), turning, keys_are_values),

@@ -27,7 +27,7 @@ def _gguf_tower(model: Path, config: ModelConfig, mmproj: Path | None) -> Vision
     from .gguf_file import read_gguf
     from .mmproj import open_mmproj
 
-    if mmproj is None and not (mmproj := mmproj_beside(model)).exists():
+    if not (mmproj := mmproj or mmproj_beside(model)).exists():
         near = sorted(file.name for file in model.parent.iterdir() if "mmproj" in file.name.lower())
         such = f", such as {near[0]:.100} beside it" if near else ""
         raise NoVision(f"{model} has no vision tower; leave out the images, or give its mmproj file as --mmproj{such}")

@@ -16,7 +16,8 @@ from .config import CHANNELS, Vision
 def patches(vision: Vision, pixels: NDArray[np.uint8]) -> Floats:
     """[rows, columns, values]: the normalized pixels of each patch, once for each frame."""
     side, frames, settings = vision.tower.patch, vision.tower.frames, vision.preprocessing
-    values = (pixels / np.float32(255) - np.float32(settings.mean)) / np.float32(settings.deviation)
+    mean, deviation = np.array([settings.mean, settings.deviation], np.float32)
+    values: Floats = (pixels / np.float32(255) - mean) / deviation
     cut = values.reshape(len(pixels) // side, side, -1, side, CHANNELS, 1).transpose(0, 2, 4, 5, 1, 3)
     return np.repeat(cut, frames, axis=3).reshape(*cut.shape[:2], -1)
 
