@@ -17,7 +17,7 @@ from mtp_runtime.read.gguf_names import is_gguf
 from mtp_runtime.read.opening import holds_drafter, locate, open_checkpoint
 from mtp_runtime.tokenizer import Tokenizer, folder_tokenizer
 from mtp_runtime.vision.config import NoVision
-from mtp_runtime.write.assistant import place_beside, write_assistant
+from mtp_runtime.write.assistant import adding_assistant, write_assistant
 from mtp_runtime.write.drafter_folder import write_drafter
 from mtp_runtime.write.mlx_folder import write_mlx
 from mtp_runtime.write.siblings import Progress, write_sibling
@@ -62,7 +62,7 @@ def _convert_drafter(
         raise _only_a_head(source)
     else:
         write_drafter(head, target, dtype, bits or 0, group or 64, progress)
-    return {"path": str(target), "format": layout, "dtype": dtype, "bits": bits, "has_head": True}
+    return {"path": str(target), "format": layout, "dtype": dtype, "bits": bits, "has_head": True, "has_tower": False}
 
 
 def _keeps_tower(checkpoint: Checkpoint, layout: str) -> bool:
@@ -118,7 +118,6 @@ def convert(
     checkpoint = open_checkpoint(resolve(source), head and resolve(head), head_norms, mmproj=mmproj)
     assistant = checkpoint.head if checkpoint.head and isinstance(checkpoint.head.design, AssistantDesign) else None
     if assistant:  # it goes into a file of its own
-        refuse_existing(beside := place_beside(target, layout or "mlx"))
         checkpoint.head = None
     if checkpoint.head and checkpoint.head.design:
         raise MtpError(f"a model cannot hold a {checkpoint.head.design.title} head; convert that folder on its own")
@@ -133,21 +132,24 @@ def convert(
             MtpWarning,
             stacklevel=2,
         )
-    dtype, tower = dtype or checkpoint.dtype, _keeps_tower(checkpoint, layout or "mlx")
-    if layout == "gguf":
-        from mtp_runtime.write.gguf_export import write_gguf
+    layout = layout or "mlx"
+    dtype, tower = dtype or checkpoint.dtype, _keeps_tower(checkpoint, layout)
 
-        with adding_mmproj(checkpoint.vision, target, dtype) if tower else nullcontext():
-            write_gguf(checkpoint, target, dtype, bits or 0, progress)
-    else:
-        write_mlx(checkpoint, target, dtype, bits or 0, group or 64, progress, tower)
-    if assistant:
-        write_assistant(
-            assistant, beside, layout or "mlx", dtype, bits or 0, group or 64, checkpoint.tokenizer, progress
-        )
+    def add(path: Path) -> None:
+        assert assistant
+        write_assistant(assistant, path, layout, dtype, bits or 0, group or 64, checkpoint.tokenizer, progress)
+
+    with adding_assistant(target, layout, add if assistant else None) as path:
+        if layout == "gguf":
+            from mtp_runtime.write.gguf_export import write_gguf
+
+            with adding_mmproj(checkpoint.vision, path, dtype) if tower else nullcontext():
+                write_gguf(checkpoint, path, dtype, bits or 0, progress)
+        else:
+            write_mlx(checkpoint, path, dtype, bits or 0, group or 64, progress, tower)
     return {
         "path": str(target),
-        "format": layout or "mlx",
+        "format": layout,
         "dtype": dtype,
         "bits": bits,
         "has_head": bool(checkpoint.head or assistant),

@@ -14,6 +14,7 @@ from tokenizers.decoders import DecodeStream
 
 from mtp_kernels.errors import MtpError, MtpWarning
 
+from .byte_tokens import Mender, byte_tokens
 from .files import read_json, read_text
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
@@ -75,6 +76,7 @@ class Tokenizer:
         self.template, self.tool_template = template, tool_template  # the second takes over when tools are offered
         self.special = dict(special)  # such as {"eos_token": "<|im_end|>"}; templates read them
         self.origin = origin
+        self.byte_of = byte_tokens(backend)
         self.is_gemmas = backend.token_to_id(_GEMMA_ENDS[0]) is not None  # so replies are in Gemma 4's markup
         named = (*(_GEMMA_ENDS if self.is_gemmas else _TURN_ENDS), self.special.get("eos_token", ""))
         ends = map(backend.token_to_id, named)
@@ -128,7 +130,8 @@ class Tokenizer:
         return list(encoding.ids), [end for _, end in encoding.offsets]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.backend.decode(list(ids), skip_special_tokens=False))
+        mended = Mender(self.byte_of).mended(ids) if self.byte_of else list(ids)
+        return str(self.backend.decode(mended, skip_special_tokens=False))
 
     def pieces(self, ids: Iterable[int]) -> Iterator[str]:
         """Text as soon as its characters are whole. The pieces add up to `decode(ids)`."""
@@ -147,8 +150,7 @@ class Tokenizer:
 
     def token_texts(self, ids: Iterable[int]) -> list[str]:
         """The text that each token adds. A character that spans tokens goes to the last of them."""
-        stream = DecodeStream(skip_special_tokens=False)
-        return [stream.step(self.backend, token) or "" for token in ids]
+        return list(map(Detokenizer(self).add, ids))
 
     def render(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], most: int | None = None
@@ -200,12 +202,13 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._stream = tokenizer, DecodeStream(skip_special_tokens=False)
+        self._mender = Mender(tokenizer.byte_of)
         self._ids: list[int] = []
         self._shown = 0
 
     def add(self, token: int) -> str:
         self._ids.append(token)
-        piece: str = self._stream.step(self._tokenizer.backend, token) or ""
+        piece = "".join(self._stream.step(self._tokenizer.backend, each) or "" for each in self._mender.add(token))
         self._shown += len(piece)
         return piece
 

@@ -14,7 +14,7 @@ from mtp_runtime.families import family_of
 from mtp_runtime.files import creating, read_json, refuse_existing, write_json
 from mtp_runtime.footprint import size_text
 from mtp_runtime.read.config_json import parse_config
-from mtp_runtime.write.assistant import place_beside, write_assistant
+from mtp_runtime.write.assistant import adding_assistant, place_beside, write_assistant
 from mtp_runtime.write.gguf_export import gguf_storage, in_gguf_form, write_file
 from mtp_runtime.write.mlx_config import spelt_out
 from mtp_runtime.write.mlx_folder import mlx_settings, mlx_storage, save_tokenizer, write_weights
@@ -174,17 +174,19 @@ def write_stand_in(
             values = iter([planter.designed(parameter)])
             yield from map(storage.encode, in_gguf_form(config, parameter, values) if layout == "gguf" else values)
 
+    def add(path: Path) -> None:
+        assistant, dtype = planted_assistant(planter, storages["lm_head"], path), _float_type(scheme)
+        write_assistant(assistant, path, layout, dtype, _ASSISTANT_BITS.get(scheme, 0), 64, tokenizer, progress)
+
     tensors = [Planned(parameter, storage, pieces(parameter, storage)) for parameter, storage in planned]
-    if layout == "gguf":
-        write_file(target, config, tokenizer, tensors, True, progress)
-    else:
-        with creating(target) as folder:
-            write_weights(folder, config, tensors, progress)
-            write_json(folder / "config.json", mlx_settings(settings, config, tensors, synthetic=True))
-            save_tokenizer(tokenizer, folder)
-    if beside:
-        assistant, dtype = planted_assistant(planter, storages["lm_head"], beside), _float_type(scheme)
-        write_assistant(assistant, beside, layout, dtype, _ASSISTANT_BITS.get(scheme, 0), 64, tokenizer, progress)
+    with adding_assistant(target, layout, add if beside else None) as path:
+        if layout == "gguf":
+            write_file(path, config, tokenizer, tensors, True, progress)
+        else:
+            with creating(path) as folder:
+                write_weights(folder, config, tensors, progress)
+                write_json(folder / "config.json", mlx_settings(settings, config, tensors, synthetic=True))
+                save_tokenizer(tokenizer, folder)
     files = target.rglob("*.*") if target.is_dir() else filter(None, [target, beside])
     written = sum(path.stat().st_size for path in files)
     shape = {

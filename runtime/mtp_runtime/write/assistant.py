@@ -1,6 +1,8 @@
 """Writes Gemma 4's assistant, as a folder or as llama.cpp reads it."""
 
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ from mtp_kernels.errors import MtpWarning
 
 from ..checkpoint import HeadWeights
 from ..families.gemma4 import ASSISTANT_TYPES
+from ..files import creating
 from ..head_kinds.assistant import CENTROIDS, FOLDER, ORDERING, AssistantDesign
 from ..tokenizer import Tokenizer
 from .drafter_folder import write_drafter
@@ -19,6 +22,21 @@ from .tensors import Parameter, Planned, checked_values
 def place_beside(model: Path, layout: str) -> Path:
     """Where the assistant of that model is found without `--head`."""
     return model.with_name(f"mtp-{model.name}") if layout == "gguf" else model / FOLDER
+
+
+@contextmanager
+def adding_assistant(model: Path, layout: str, write: Callable[[Path], None] | None) -> Iterator[Path]:
+    """Yields the path to write a model to. It appears only with its assistant, if there is one to `write`."""
+    if write is None:
+        yield model
+    elif layout == "gguf":
+        with creating(place_beside(model, layout)) as path:
+            write(path)
+            yield model
+    else:
+        with creating(model) as folder:
+            yield folder
+            write(place_beside(folder, layout))
 
 
 def _settings(design: AssistantDesign) -> dict[str, Any]:

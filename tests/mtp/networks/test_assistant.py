@@ -139,8 +139,18 @@ def test_it_survives_convert_alone_and_beside_its_model(tiny_model, assistant, c
     assert (report["head_kind"], report["head_wiring"], report["sliding_layers"]) == ("assistant", "position=last", 2)
 
 
+@pytest.mark.parametrize("target", ["m.gguf", "m"])
+def test_a_conversion_that_fails_at_the_assistant_leaves_nothing(tiny_model, assistant, command, tmp_path, target):
+    def broken(tensors):
+        return tensors | {"post_projection.weight": tensors["post_projection.weight"] * torch.nan}
+
+    head = tiny.rewritten(assistant("26b"), tmp_path / "head", tensors=broken)
+    outcome = command("mtp", "convert", tiny_model("26b"), f"out/{target}", "--bits", 8, "--head", head)
+    assert outcome.status == 2 and "NaN" in outcome.err and not any((tmp_path / "out").iterdir())
+
+
 def test_the_probe_scores_both_positions(tiny_model, assistant, command):
-    flags = ("--head", assistant("26b"), "--head-wiring", "position=next", "--threads", 1, "--probe", "--json")
+    flags = ("--head", assistant("26b"), "--head-wiring", "position=next", "--probe", "--json")
     rows = command("mtp", "inspect", tiny_model("26b"), *flags).json["probe"]["wirings"]
     assert {(row["head_wiring"], row["loaded"]) for row in rows} == {("position=next", True), ("position=last", False)}
     assert rows[0]["overlap"] > rows[1]["overlap"]

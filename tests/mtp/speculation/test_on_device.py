@@ -76,6 +76,9 @@ class Chain:
         (state.states[0] if isinstance(state, Batch) else state).pending = len(tokens) * speculative
         return Hidden(tokens, tokens)
 
+    def prefill(self, tokens, state, images, tapped):
+        return self.forward(tokens, state)
+
     def traffic(self):
         return None
 

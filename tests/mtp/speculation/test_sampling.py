@@ -104,6 +104,9 @@ class Chain:
         state.pending = len(tokens) * speculative
         return Hidden(tokens, tokens)
 
+    def prefill(self, tokens, state, images, tapped):
+        return self.forward(tokens, state)
+
     def traffic(self):
         return None
 

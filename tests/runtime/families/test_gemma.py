@@ -47,6 +47,11 @@ def mlx_lm_logits(folder):
     return np.array(model(mx.array([IDS]))[0])
 
 
+@pytest.fixture(scope="module")
+def byte_vocabulary(tiny_model):
+    return open_checkpoint(tiny_model("26b")).tokenizer
+
+
 @pytest.fixture
 def llama_cpp(request):
     if (programs := request.config.getoption("--llama-cpp")) is None:
@@ -177,6 +182,16 @@ def test_a_model_and_its_tokenizer_survive_gguf_and_the_way_back(tiny_model, com
             assert (ids := ours.encode(text)) == gemma.tokenizer().encode(text)
             assert "".join(ours.pieces(ids[1:])) == text
         assert {ours.decode([token]) for token in ours.stop_ids} == {"<eos>", "<turn|>", "<|tool_response>"}
+
+
+@given(st.lists(st.sampled_from([b"\n", "🦙".encode(), "中".encode(), b"\xf0\x9f", b"\xff", b"\x80", None])))
+@settings(max_examples=200)
+def test_a_broken_character_spoils_only_itself_whole_or_streamed(byte_vocabulary, parts):
+    token = byte_vocabulary.backend.token_to_id
+    ids = [token(each) for part in parts for each in ([f"<0x{byte:02X}>" for byte in part] if part else ["<eos>"])]
+    wanted = b"".join(part or b"<eos>" for part in parts).decode(errors="replace")
+    assert byte_vocabulary.decode(ids) == "".join(byte_vocabulary.pieces(ids)) == wanted
+    assert "".join(byte_vocabulary.token_texts(ids)).rstrip("\ufffd") == wanted.rstrip("\ufffd")
 
 
 @needs_mlx
