@@ -24,7 +24,17 @@ from mtp.engine.prompts import prompt_ids
 from seeing import asking, picture
 
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore:.*accept")]
-PICTURES = [picture(160, 96), picture(96, 128, 1)]  # whole cells, as llama.cpp scales by rules of its own
+
+
+def fit_for_fp16(image):
+    """In the 32 levels of each channel that FP16 holds best once normalized, as llama.cpp rounds pixels to that."""
+    values = ((np.arange(256)[:, None] / 255 - seeing.PROCESSOR["image_mean"]) / seeing.PROCESSOR["image_std"]).T
+    levels = np.sort(np.abs(values - values.astype(np.float16)).argsort()[:, :32])
+    return image.point(levels.repeat(8).tolist())
+
+
+# Whole cells, as llama.cpp scales by rules of its own.
+PICTURES = [fit_for_fp16(picture(160, 96)), fit_for_fp16(picture(96, 128, 1))]
 ASKED = asking("Compare ", PICTURES[0], " with ", PICTURES[1], " and say how they differ.")
 
 
@@ -69,14 +79,17 @@ def test_llama_cpp_sees_through_a_written_mmproj_as_we_do(command, seeing_model,
     exact = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
     with llama_server(programs, "-m", "a.gguf", "--mmproj", "mmproj-a.gguf", *exact) as ask:
         body = {"messages": ASKED, "temperature": 0, "max_tokens": 8, "logprobs": True, "top_logprobs": 10}
+        body |= {"verbose": True, "return_tokens": True}
         reply = ask("/v1/chat/completions", body | {"chat_template_kwargs": {"enable_thinking": False}})
     ours, theirs = mtp.generate(model, ASKED, max_tokens=8), reply["choices"][0]["logprobs"]["content"]
     assert reply["usage"]["prompt_tokens"] == len(ours.prompt_ids)
-    assert [token["id"] for token in theirs] == ours.token_ids
-    found = log_softmax(model.logits(ours.prompt_ids + ours.token_ids[:-1], images=PICTURES)[-8:], -1)
-    errors = [
-        row[top["id"]] - top["logprob"] for row, t in zip(found, theirs, strict=True) for top in t["top_logprobs"]
-    ]
+    assert reply["__verbose"]["tokens"] == ours.token_ids and len(theirs) > 3
+    found = log_softmax(
+        model.logits(ours.prompt_ids + ours.token_ids[:-1], images=PICTURES)[-len(ours.token_ids) :], -1
+    )
+    rows = zip(found, ours.token_ids, strict=True)  # it lists no token that leaves a character unfinished
+    listed = [(next(row for row, token in rows if token == each["id"]), each["top_logprobs"]) for each in theirs]
+    errors = [row[top["id"]] - top["logprob"] for row, tops in listed for top in tops]
     assert np.abs(errors).max() < 2e-3  # its GELU is a table of FP16 values, and the tanh form in the merger too
 
 
