@@ -120,7 +120,7 @@ def test_every_plot_takes_any_part_of_a_run(recorded, name):
 
 
 @pytest.mark.parametrize(
-    "name", first_only("acceptance_curves", "bf16_against_fp16", "your_own_drafter", "tree_drafter")
+    "name", first_only("acceptance_curves", "bf16_against_fp16", "your_own_drafter", "tree_drafter", "granite")
 )
 def test_the_notebook_runs_and_draws(tmp_path, name):
     notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4)

@@ -21,6 +21,8 @@ import seeing
 import tiny
 from environment import needs_mlx
 from mtp.engine.prompts import prompt_ids
+from mtp.model import Model, open_with
+from mtp_kernels.backends.cpu import NativeOps
 from seeing import asking, picture
 
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore:.*accept")]
@@ -36,6 +38,13 @@ def fit_for_fp16(image):
 # Whole cells, as llama.cpp scales by rules of its own.
 PICTURES = [fit_for_fp16(picture(160, 96)), fit_for_fp16(picture(96, 128, 1))]
 ASKED = asking("Compare ", PICTURES[0], " with ", PICTURES[1], " and say how they differ.")
+
+
+class WithItsGelu(NativeOps):
+    """llama.cpp's is a table of FP16 values, and has the tanh form in the merger too."""
+
+    def gelu(self, x, exact=False):
+        return super().gelu(x.astype(np.float16).astype(np.float32)).astype(np.float16).astype(np.float32)
 
 
 @contextmanager
@@ -75,7 +84,7 @@ def programs(request):
 @pytest.mark.parametrize("kind", ["dense", "moe"])
 def test_llama_cpp_sees_through_a_written_mmproj_as_we_do(command, seeing_model, programs, tmp_path, kind):
     assert command("mtp", "convert", seeing_model(kind), "a.gguf", "--dtype", "float32").status == 0
-    model = mtp.load(tmp_path / "a.gguf", backend="cpu")
+    model = Model(open_with(tmp_path / "a.gguf", {}), WithItsGelu("float32", 1, False))
     exact = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
     with llama_server(programs, "-m", "a.gguf", "--mmproj", "mmproj-a.gguf", *exact) as ask:
         body = {"messages": ASKED, "temperature": 0, "max_tokens": 8, "logprobs": True, "top_logprobs": 10}
@@ -90,7 +99,7 @@ def test_llama_cpp_sees_through_a_written_mmproj_as_we_do(command, seeing_model,
     rows = zip(found, ours.token_ids, strict=True)  # it lists no token that leaves a character unfinished
     listed = [(next(row for row, token in rows if token == each["id"]), each["top_logprobs"]) for each in theirs]
     errors = [row[top["id"]] - top["logprob"] for row, tops in listed for top in tops]
-    assert np.abs(errors).max() < 2e-3  # its GELU is a table of FP16 values, and the tanh form in the merger too
+    assert np.abs(errors).max() < 1e-3
 
 
 @pytest.mark.parametrize("kind", ["f32", "bf16", "q8_0"])
