@@ -46,7 +46,7 @@ from .predictors import ModelPredictor, Predictor, StagedPredictor, predictor_of
 from .settings import LOADING, MODEL, PREFILL_CHUNK, LoadOptions, Source, resolved, show_settings
 
 DEMO = Path(__file__).parent / "demo"
-_HEADS = ("smollm2-135m", "demo-dflash", "demo-eagle3")
+_HEADS = ("smollm2-135m", "granite-1b-a400m", "demo-dflash", "demo-eagle3")
 _BUNDLED = {"demo": DEMO, **{name: Path(__file__).parent / "heads" / name for name in _HEADS}}
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
 

@@ -201,5 +201,16 @@ def oracle(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
+def oracle_routing(folder, ids):
+    """The logits, and then [tokens, layers, k] experts and weights, as its experts' modules are given them."""
+    seen, model = [], oracle(folder)
+    modules = [module for name, module in model.named_modules() if name.endswith(".experts")]
+    hooks = [module.register_forward_pre_hook(lambda _, given: seen.append(given[1:])) for module in modules]
+    logits = model(torch.tensor([ids])).logits[0].numpy()
+    for hook in hooks:
+        hook.remove()
+    return logits, *(np.stack([each[at].numpy() for each in seen], 1) for at in (0, 1))
+
+
 def oracle_logits(folder, ids):
     return oracle(folder)(torch.tensor([ids])).logits[0].numpy()

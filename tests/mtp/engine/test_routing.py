@@ -31,19 +31,6 @@ def guessing(model, prompt=PROMPT):
     return type("Known", (Guesses,), {"text": text})
 
 
-def transformers_routing(path, ids):
-    """[tokens, layers, k] experts and weights, as its experts' modules are given them."""
-    torch = pytest.importorskip("torch")
-    seen, oracle = [], tiny.oracle(path)
-    modules = [module for name, module in oracle.named_modules() if name.endswith(".experts")]
-    hooks = [module.register_forward_pre_hook(lambda _, given: seen.append(given[1:])) for module in modules]
-    with torch.no_grad():
-        oracle(torch.tensor([ids]))
-    for hook in hooks:
-        hook.remove()
-    return (np.stack([each[at].numpy() for each in seen], 1) for at in (0, 1))
-
-
 @pytest.mark.parametrize("streamed", [None, 4])
 @pytest.mark.parametrize("kind", ["granite", "moe", "qwen3_moe_mixed"])
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -54,7 +41,7 @@ def test_recorded_routing_is_that_of_transformers(tiny_model, backend, kind, str
     assert [len(routing) for routing in result.round_routing] == [len(drafts) + 1 for drafts in result.round_drafts]
     kept = [routing[: n + 1] for routing, n in zip(result.round_routing, result.round_accepted, strict=True)]
     ours = mtp.Routing.joined([result.prompt_routing, *kept])
-    experts, weights = transformers_routing(tiny_model(kind), PROMPT + result.token_ids[:-1])
+    _, experts, weights = tiny.oracle_routing(tiny_model(kind), PROMPT + result.token_ids[:-1])
     assert np.array_equal(ours.experts, experts)
     np.testing.assert_allclose(ours.weights, weights, atol=1e-4)
 

@@ -344,6 +344,7 @@ def test_a_head_knows_its_target(command, tiny_model, tmp_path):
         assert message in command("mtp", "inspect", source, "--head", "head").error
 
 
-def test_the_bundled_head(command):
-    assert sum(file.stat().st_size for file in resolve("smollm2-135m").iterdir()) < 15e6
-    assert "head of another model" in command("mtp", "inspect", "demo", "--head", "smollm2-135m").error
+@pytest.mark.parametrize("name", ["smollm2-135m", "granite-1b-a400m"])
+def test_a_bundled_head_is_small_and_knows_its_model(command, name):
+    assert sum(file.stat().st_size for file in resolve(name).iterdir()) < 15e6
+    assert "head of another model" in command("mtp", "inspect", "demo", "--head", name).error

@@ -36,18 +36,34 @@ def perplexity(logits, ids):
     return torch.nn.functional.cross_entropy(torch.as_tensor(logits)[:-1].float(), torch.tensor(ids[1:])).exp().item()
 
 
-@pytest.mark.parametrize("name", [SMOLLM, GRANITE])
-def test_greedy_text_equals_transformers(name):
+def answered(name, head=None, **options):
+    """A greedy answer in float32, whose prompt and text are those of transformers' tokenizer."""
     from transformers import AutoTokenizer
 
-    folder, question = downloaded(name), "Why is the sky blue?"
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer, question = AutoTokenizer.from_pretrained(downloaded(name)), "Why is the sky blue?"
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
-    result = mtp.generate(mtp.load(name, backend="cpu", dtype="float32"), question, max_tokens=32, drafter="lookup")
+    model = mtp.load(name, head=head, backend="cpu", dtype="float32")
+    result = mtp.generate(model, question, max_tokens=32, **options)
     assert result.prompt_ids == prompt["input_ids"] and len(result.token_ids) == 32
+    assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
+    return result
+
+
+def test_greedy_text_equals_transformers(folder):
+    result = answered(SMOLLM, drafter="lookup")
     logits = tiny.oracle_logits(folder, result.prompt_ids + result.token_ids[:-1])
     assert result.token_ids == logits[-32:].argmax(-1).tolist()
-    assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
+
+
+def test_granites_text_and_routing_equal_transformers_and_its_shipped_head_drafts():
+    result = answered(GRANITE, "granite-1b-a400m", block_size=2, record_routing=True)
+    logits, experts, weights = tiny.oracle_routing(downloaded(GRANITE), result.prompt_ids + result.token_ids[:-1])
+    assert result.token_ids == logits[-32:].argmax(-1).tolist()
+    kept = [routing[: n + 1] for routing, n in zip(result.round_routing, result.round_accepted, strict=True)]
+    ours = mtp.Routing.joined([result.prompt_routing, *kept])
+    assert np.array_equal(ours.experts, experts)
+    np.testing.assert_allclose(ours.weights, weights, atol=1e-4)
+    assert result.accepted > 0.3 * result.drafted
 
 
 def test_the_shipped_head_drafts(folder):
