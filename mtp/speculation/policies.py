@@ -12,6 +12,7 @@ from .round_costs import RoundCosts, TimedPolicy, Yardstick
 
 AUTO_BLOCK_SIZE = 8  # the largest block that `auto` tries
 _BINS = 8
+_MIDDLES = [(number + 0.5) / _BINS for number in range(_BINS)]  # of their confidences
 
 
 class Cutoff(DepthPolicy):
@@ -52,8 +53,13 @@ class _Odds:
     def _refresh(self) -> None:
         total = sum(self._tried)
         self.mean = (sum(self._right) + 1.4) / (total + 2)
-        self.chances = [(right + 3 * self.mean) / (n + 3) for right, n in zip(self._right, self._tried, strict=True)]
         self.shares = [(n + 1 / _BINS) / (total + 1) for n in self._tried]
+        # Until a bin has evidence, its odds stand to the mean's as its confidence's do to the usual confidence's.
+        # With the mean in every bin, a few unlucky drafts would stop the drafting that tells the bins apart.
+        usual = sum(share * middle for share, middle in zip(self.shares, _MIDDLES, strict=True))
+        against = (1 - self.mean) / self.mean * usual / (1 - usual)
+        priors = (middle / (middle + (1 - middle) * against) for middle in _MIDDLES)
+        self.chances = [(r + 3 * prior) / (n + 3) for r, n, prior in zip(self._right, self._tried, priors, strict=True)]
 
     @staticmethod
     def bin(confidence: float) -> int:
@@ -136,11 +142,12 @@ class Auto(TimedPolicy):
             best = max(best, gain)
         return best
 
-    def _gain_of_drafting(self, depth: int, survival: float) -> float:
-        """The gain of making draft number `depth`, which can still be dropped once its confidence is known."""
+    def _gain_of_drafting(self, depth: int, survival: float, surcharges: Sequence[float] = (0.0,)) -> float:
+        """The gain of making draft number `depth`, which can be dropped once its confidence and price are known."""
         odds = zip(self._odds.shares, self._odds.chances, strict=True)
-        kept = sum(share * max(0, self._gain(depth, survival * chance)) for share, chance in odds if share > 0.01)
-        return kept - self._price * self.costs.draft
+        gains, price = [(s, self._gain(depth, survival * chance)) for s, chance in odds if s > 0.01], self._price
+        kept = sum(share * max(0, gain - price * extra) for share, gain in gains for extra in surcharges)
+        return kept / len(surcharges) - price * self.costs.draft
 
     def depth(self, confidences: Sequence[float]) -> int:
         if self._yardstick.left:
@@ -170,7 +177,7 @@ class Auto(TimedPolicy):
         if drafting:
             for finished in drafting:
                 self._odds.learn(finished, 0.995 ** (1 + paused))  # evidence fades in a pause too
-            loss = -self._gain_of_drafting(1, 1)
+            loss = -self._gain_of_drafting(1, 1, self.surcharges)
             self._worthwhile = loss < min(self._TOLERANCE, costs.draft / 2)
             was_right = all((each.drafts + each.dropped)[:1] == each.tokens[:1] for each in drafting)
             affordable = round(loss / self._PROBING)

@@ -1,5 +1,6 @@
 """The policy `priced`, which is `auto` with a price for each draft's own experts."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -32,7 +33,9 @@ class Priced(AutoByBatch):
         self._share = 0.0  # of a plain step's bytes, in one expert
         self._steps, self._waited, self._missed = 1.0, 0.0, 1.0  # fading totals: plain steps, those of waiting, experts
         self._unread: Floats | None = None  # for each expert, the chance that no row so far goes to it
-        self._usual: dict[int, float] = {}  # the price of the drafts that were verified, by their number
+        # As `_added` gives them, and not as prices, since what a read costs is learnt meanwhile.
+        self._usual: dict[int, Floats] = {}  # of the drafts that were verified, by their number
+        self._firsts: deque[Floats] = deque(maxlen=16)  # of first drafts, verified or not
         self._alone = True
 
     def see(self, experts: ExpertView) -> None:
@@ -44,26 +47,29 @@ class Priced(AutoByBatch):
         self._forecast.learn(experts.tokens[-len(committed) - 1 : -1], committed)
         self._view, self._unread = experts, None
 
-    def _price(self, token: int) -> float:
-        """The plain steps that one more row's experts should take."""
+    def _added(self, token: int) -> Floats:
+        """The experts that one more row is expected to add, and how many of those are in no slot."""
         assert self._forecast
         if self._unread is None:
             self._unread = 1 - self._forecast.chances(self._view.tokens[-1])
-        added = self._unread * self._forecast.chances(token)
+        added, cached = self._unread * self._forecast.chances(token), self._view.cached
         self._unread -= added
-        price = self._share * max(0, 1 - self._waited / self._steps) * added.sum()
-        if self._view.cached is not None:
-            price += self._waited / max(self._missed, 1) * added[~self._view.cached.ravel()].sum()
-        return float(price)
+        return np.array([added.sum(), 0 if cached is None else added[~cached.ravel()].sum()], np.float32)
 
     def depth(self, confidences: Sequence[float]) -> int:
         self._learner.surcharge = 0
         if not (self._alone and (made := len(confidences))):
             return super().depth(confidences)
-        price = self._price(self._view.drafts[-1])
-        self._learner.surcharge = price - self._usual.setdefault(made, price)
+        # The plain steps that an expert takes, and that waiting for one does.
+        prices = np.array([self._share * max(0, 1 - self._waited / self._steps), self._waited / max(self._missed, 1)])
+        added = self._added(self._view.drafts[-1])
+        usual = self._usual.setdefault(made, added)
+        self._learner.surcharge = float((added - usual) @ prices)
+        if made == 1:  # drafting goes on while the cheap ones pay, even if the usual one does not
+            self._firsts.append(added)
+            self._learner.surcharges = ((np.array(self._firsts) - usual) @ prices).tolist()
         wanted = super().depth(confidences)
-        self._usual[made] += 0.05 * self._learner.surcharge * (wanted >= made)
+        self._usual[made] = usual + 0.05 * (wanted >= made) * (added - usual)
         return wanted
 
     def observe(self, finished: Round) -> None:

@@ -17,6 +17,7 @@ class TimedPolicy(DepthPolicy):
     outlasts_sequence = True  # costs belong to the model and the machine
     costs: "RoundCosts"
     surcharge = 0.0  # the plain steps that the latest draft should cost beyond the usual for its depth
+    surcharges: Sequence[float] = (0.0,)  # a sample of those of first drafts
 
     def learn(self, rounds: Sequence[Round]) -> None:
         """Takes in the rounds that shared one pass."""

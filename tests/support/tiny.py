@@ -209,7 +209,7 @@ def oracle_routing(folder, ids):
     logits = model(torch.tensor([ids])).logits[0].numpy()
     for hook in hooks:
         hook.remove()
-    return logits, *(np.stack([each[at].numpy() for each in seen], 1) for at in (0, 1))
+    return logits, *(torch.stack([each[at] for each in seen], 1).numpy() for at in (0, 1))
 
 
 def oracle_logits(folder, ids):

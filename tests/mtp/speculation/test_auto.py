@@ -90,3 +90,23 @@ def test_in_simulation_auto_drafts_in_a_batch_only_if_that_pays(per_row, least, 
         return tokens / steps / size
 
     assert speed(1, 100) > 2 and speed(4, 400) > least
+
+
+def test_in_simulation_auto_soon_finds_the_confident_drafts_of_a_head_that_only_breaks_even():
+    """Its drafts are right about as often as it says, which is 0.38 of the time, and a round with one costs 1.42."""
+
+    def speed(seed):
+        policy, chance, tokens, steps = Auto(1), random.Random(seed), 0, 0
+        for _ in range(200):
+            confidences = (chance.betavariate(1, 1.5),) if policy.depth([]) else ()
+            kept = min(1, policy.depth(confidences)) if confidences else 0
+            emitted = (1, 0)[: 1 + kept] if chance.random() < 0.95 * sum(confidences) else (0,)
+            drafting, noise = 0.06 * len(confidences), math.exp(chance.gauss(0, 0.15))
+            cost, dropped = 1 + 0.36 * kept + drafting, (1,) * (len(confidences) - kept)
+            policy.observe(
+                mtp.Round((1,) * kept, emitted, cost * noise, dropped, confidences, draft_s=drafting * noise)
+            )
+            tokens, steps = tokens + len(emitted), steps + cost
+        return tokens / steps
+
+    assert sum(map(speed, range(60))) / 60 > 1.02

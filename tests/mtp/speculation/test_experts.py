@@ -109,12 +109,13 @@ def test_the_forecast_learns_that_a_token_repeats_its_experts():
     assert forecast.chances(3).sum() == pytest.approx(4) == forecast.chances(5).sum()
 
 
-def test_in_simulation_pricing_beats_auto_where_drafts_differ_in_their_reads(tiny_model):
+@pytest.mark.parametrize("seed", range(3))
+def test_in_simulation_pricing_beats_auto_where_drafts_differ_in_their_reads(tiny_model, seed):
     """Half of the tokens need experts from a slow disk, and no confidence tells which. Nothing is really timed."""
     model, cached = mtp.load(tiny_model("moe"), backend="cpu", threads=1), np.tile(np.arange(12) < 6, (2, 1))
 
     def speed(policy):
-        chance, text, new, steps = random.Random(0), [0, 1], 1, 0.0
+        chance, text, new, steps = random.Random(seed), [0, 1], 1, 0.0
         for _ in range(1500):
             view = mtp.ExpertView(model, text, routed(text[-new - 1 : -1]), cached)
             policy.see(view)
