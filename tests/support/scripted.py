@@ -15,7 +15,8 @@ CALLING = [
 ]
 ANSWERING = ["It will ra", "in in Oslo."]
 _QWEN = SHARED / "checkpoints/Qwen3.6.chat_template.jinja"
-SHORT_TEMPLATE = """{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}
+SHORT_TEMPLATE = """{# Calls are in the XML form: <function=NAME> <parameter=KEY> #}\
+{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}
 {{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}<|im_end|>
 {% endfor %}<|im_start|>assistant
 <think>{{ '\\n\\n</think>\\n\\n' if enable_thinking is false else '\\n' }}"""

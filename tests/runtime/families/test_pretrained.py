@@ -36,32 +36,34 @@ def perplexity(logits, ids):
     return torch.nn.functional.cross_entropy(torch.as_tensor(logits)[:-1].float(), torch.tensor(ids[1:])).exp().item()
 
 
-def answered(name, head=None, **options):
+def answered(name, messages, head=None, **options):
     """A greedy answer in float32, whose prompt and text are those of transformers' tokenizer."""
     from transformers import AutoTokenizer
 
-    tokenizer, question = AutoTokenizer.from_pretrained(downloaded(name)), "Why is the sky blue?"
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
+    tokenizer = AutoTokenizer.from_pretrained(downloaded(name))
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     model = mtp.load(name, head=head, backend="cpu", dtype="float32")
-    result = mtp.generate(model, question, max_tokens=32, **options)
+    result = mtp.generate(model, messages, max_tokens=32, **options)
     assert result.prompt_ids == prompt["input_ids"] and len(result.token_ids) == 32
     assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
     return result
 
 
 def test_greedy_text_equals_transformers(folder):
-    result = answered(SMOLLM, drafter="lookup")
+    result = answered(SMOLLM, [{"role": "user", "content": "Why is the sky blue?"}], drafter="lookup")
     logits = tiny.oracle_logits(folder, result.prompt_ids + result.token_ids[:-1])
     assert result.token_ids == logits[-32:].argmax(-1).tolist()
 
 
 def test_granites_text_and_routing_equal_transformers_and_its_shipped_head_drafts():
-    result = answered(GRANITE, "granite-1b-a400m", block_size=2, record_routing=True)
+    system = {"role": "system", "content": "You are a tutor."}  # its own has today's date
+    question = {"role": "user", "content": "Ann has 12 apples and buys 7 more. How many has she? Explain each step."}
+    result = answered(GRANITE, [system, question], "granite-1b-a400m", block_size=2, record_routing=True)
     logits, experts, weights = tiny.oracle_routing(downloaded(GRANITE), result.prompt_ids + result.token_ids[:-1])
     assert result.token_ids == logits[-32:].argmax(-1).tolist()
     kept = [routing[: n + 1] for routing, n in zip(result.round_routing, result.round_accepted, strict=True)]
     ours = mtp.Routing.joined([result.prompt_routing, *kept])
-    assert np.array_equal(ours.experts, experts)
+    assert np.array_equal(np.sort(ours.experts), np.sort(experts))  # rounding can swap the ranks of equal weights
     np.testing.assert_allclose(ours.weights, weights, atol=1e-4)
     assert result.accepted > 0.3 * result.drafted
 
