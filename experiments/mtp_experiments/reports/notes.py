@@ -49,7 +49,7 @@ def _of_settings(arms: list[Row]) -> Iterator[str]:
     if any(arm["tree_nodes"] for arm in arms):
         yield "A tree's block size bounds its depth, and its acceptance rate is over all its nodes."
     if any(arm["routing_recorded"] for arm in arms):
-        yield "Routing was recorded while the trials were timed, which adds about a microsecond to each layer's pass."
+        yield "Routing was recorded while the trials were timed, which adds a little to each pass."
     changed = {(arm["kv_type"], arm["kv_type_used"]) for arm in arms if "turbo" in arm["kv_type"] and arm["trials"]}
     for asked, used in sorted(changed):
         yield from [f"KV {asked} ran as {used} (keys/values)."] * ("/" not in asked and "q8_0" in used)
