@@ -16,7 +16,7 @@ option(MTP_EVERY_TARGET "Fail if the compiler lacks an instruction set" OFF)
 
 find_package(Threads REQUIRED)
 add_library(mtp_engine STATIC
-  ${src}/attention.cpp ${src}/bus_guard.cpp ${src}/dispatch.cpp ${src}/engine.cpp
+  ${src}/attending.cpp ${src}/attention.cpp ${src}/bus_guard.cpp ${src}/dispatch.cpp ${src}/engine.cpp
   ${src}/feed_forward.cpp ${src}/gated_delta.cpp ${src}/grid_attention.cpp
   ${src}/kv_format.cpp ${src}/operations.cpp ${src}/pool.cpp
   ${src}/readers.cpp ${src}/routing.cpp

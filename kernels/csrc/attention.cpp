@@ -5,13 +5,6 @@
 namespace mtp {
 namespace {
 
-constexpr int kRowsTogether = 16;           // rows that share one read of a page
-constexpr int kRowsAtOnce = 64;             // of a prompt's chunk
-constexpr int kTile = 16;                   // packed rows that are unpacked at a time, into the L1 cache
-constexpr int64_t kPartFloats = 256 << 10;  // per thread, of parts that await merging
-
-float fade(float exponent) { return exponent < -60 ? 0 : std::exp(exponent); }  // keeps slow subnormals away
-
 // Norm, then RoPE with `turns` holding a cosine and a sine per pair.
 void place(const Engine& engine, const Attention& l, const std::vector<float>& norm, const float* turns, const float* x,
            float* out) {
@@ -30,32 +23,10 @@ void place(const Engine& engine, const Attention& l, const std::vector<float>& n
 
 }  // namespace
 
-// One thread's.
-struct KvCache::Scratch {
-  float *scores, *tile;
-  float** outputs;
-};
-
-// The queries of one KV head's group of heads, row by row: as floats, or quantized to meet packed keys.
-struct KvCache::Queries {
-  const void* const* heads;
-  bool quantized;
-};
-
-// The positions that a row attends to. Up to `direct`, each is in the slot of that number. The rest are those of its
-// branch of a tree.
-struct KvCache::Sight {
-  int64_t position, begin, direct, end;
-  const int64_t* branch;  // the slots of the positions from `direct` on
-
-  int64_t first_page() const { return begin / kPage; }
-  int64_t last_page() const { return (end - 1) / kPage; }
-};
-
 KvCache::KvCache(std::shared_ptr<const Attention> layer, std::string_view key_type, std::string_view value_type)
     : layer_(std::move(layer)),
-      keys_(key_type, layer_->size),
-      values_(value_type, layer_->size),
+      keys_(key_type, layer_->size, true),
+      values_(value_type, layer_->size, false),
       padded_(int(round_up(layer_->size, kValueTile))),
       part_size_(padded_ + 16) {}
 
@@ -76,8 +47,8 @@ void KvCache::gather(int64_t start, Path path) {
   for (int64_t depth = 0; depth < int64_t(path.size()); ++depth) {
     for (int head = 0; path[depth] != depth && head < layer_->kv_heads; ++head) {
       for (const bool values : {false, true}) {
-        std::copy_n(address(start + path[depth], head, values), format(values).row_bytes(),
-                    address(start + depth, head, values));
+        const int64_t from = start + path[depth], to = start + depth;
+        format(values).copy(page_rows(from, head, values), from % kPage, page_rows(to, head, values), to % kPage);
       }
     }
   }
@@ -121,9 +92,14 @@ std::vector<uintptr_t> KvCache::page_addresses() const {
   return addresses;
 }
 
-uint8_t* KvCache::address(int64_t position, int kv_head, bool values) const {
+// The keys, or the values, of the page that has that position.
+uint8_t* KvCache::page_rows(int64_t position, int kv_head, bool values) const {
   uint8_t* head = pages_[position / kPage].get() + kv_head * kPage * (keys_.row_bytes() + values_.row_bytes());
-  return head + values * kPage * keys_.row_bytes() + position % kPage * format(values).row_bytes();
+  return head + values * kPage * keys_.row_bytes();
+}
+
+const uint8_t* KvCache::address(int64_t position, int kv_head, bool values) const {
+  return page_rows(position, kv_head, values) + position % kPage * format(values).row_bytes();
 }
 
 // Rows of one page, as floats: in place, or unpacked into `tile`.
@@ -137,20 +113,9 @@ Matrix KvCache::floats(const Kernels& kernels, int64_t position, int count, int 
   m.row_bytes = int64_t(padded_) * float_bytes(m.encoding);
   m.data = address(position, kv_head, values);
   if (stored.type() != KvType::Float) {
-    kernels.unpack_kv_rows(stored.type(), m.data, count, layer_->size, tile, padded_);
+    stored.unpack(kernels, page_rows(position, kv_head, values), position % kPage, count, tile, padded_);
     m.data = reinterpret_cast<const uint8_t*>(tile);
   }
-  return m;
-}
-
-// Rows of one page of a type that is one of GGUF's, in place.
-Matrix KvCache::blocks(int64_t position, int count, int kv_head, bool values) const {
-  Matrix m{};
-  m.encoding = format(values).type() == KvType::Q8_0 ? Encoding::Q8_0 : Encoding::Q4_0;
-  m.rows = count;
-  m.columns = layer_->size;
-  m.row_bytes = format(values).row_bytes();
-  m.data = address(position, kv_head, values);
   return m;
 }
 
@@ -255,154 +220,14 @@ void KvCache::forward(Engine& engine, int rows, const float* k, const float* v, 
     for (int head = 0; head < l.kv_heads; ++head) {
       const size_t at = (row * l.kv_heads + head) * size;
       place(engine, l, l.key_norm, turns, k + at, vector);
-      keys_.store(engine.kernels, vector, address(slot, head, false));
+      keys_.store(engine.kernels, vector, page_rows(slot, head, false), slot % kPage);
       std::copy_n(v + at, size, vector);
-      values_.store(engine.kernels, vector, address(slot, head, true));
+      values_.store(engine.kernels, vector, page_rows(slot, head, true), slot % kPage);
     }
     if (query >= 0) place_queries(engine, l, turns, q + query * l.query_width(), placed + query * width);
   });
   length_ += rows;
   if (queries) answer(engine, l, seen + rows - queries, queries, q, placed, out);
-}
-
-// Scores `keys` keys from `slot` on, for `count` queries from `first` on, into their scores from `place` on.
-void KvCache::score(const Kernels& kernels, const Scratch& scratch, const Queries& queries, int kv_head, int64_t slot,
-                    int keys, int first, int count, int place) const {
-  for (int done = 0, step = keys_.type() == KvType::Float || queries.quantized ? kPage : kTile; done < keys;
-       done += step) {
-    const int some = std::min(step, keys - done);
-    for (int i = 0; i < count; ++i) scratch.outputs[i] = scratch.scores + size_t(first + i) * kPage + place + done;
-    const Matrix stored = queries.quantized ? blocks(slot, some, kv_head, false)
-                                            : floats(kernels, slot + done, some, kv_head, false, scratch.tile);
-    const auto multiply = queries.quantized ? kernels.multiply_quantized : kernels.multiply_floats;
-    multiply(stored, 0, some, queries.heads + first, scratch.outputs, count);
-  }
-}
-
-// One KV head's page, for all its query heads in `rows` rows. `parts` is [rows, those heads, part size].
-void KvCache::attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head, int group,
-                          const Sight* sights, int rows, const Queries& queries, float* parts) const {
-  const int64_t origin = page * kPage;
-  auto within = [&](int64_t position) { return int(std::clamp<int64_t>(position - origin, 0, kPage)); };
-  auto for_branch = [&](const Sight& sight, auto body) {
-    for (int at = within(std::max(sight.begin, sight.direct)); at < within(sight.end); ++at)
-      body(at, sight.branch[origin + at - sight.direct]);
-  };
-  int begin = kPage, end = 0, shared_begin = 0, shared_end = kPage;  // what any row sees directly, and what all do
-  for (int row = 0; row < rows; ++row) {
-    const int from = within(sights[row].begin), to = within(sights[row].direct);
-    if (from < to) begin = std::min(begin, from), end = std::max(end, to);
-    shared_begin = std::max(shared_begin, from), shared_end = std::min(shared_end, to);
-  }
-
-  score(kernels, scratch, queries, kv_head, origin + begin, end - begin, 0, rows * group, begin);
-  for (int row = 0; row < rows; ++row) {
-    for_branch(sights[row], [&](int at, int64_t slot) {
-      score(kernels, scratch, queries, kv_head, slot, 1, row * group, group, at);
-    });
-    const int from = within(sights[row].begin), seen = within(sights[row].end) - from;
-    for (size_t i = size_t(row) * group; seen && i < size_t(row + 1) * group; ++i) {
-      float *part = parts + i * part_size_, *tail = part + padded_;
-      std::fill(part, tail, 0.0f);
-      tail[1] = kernels.exponentiate(scratch.scores + i * kPage + from, seen, tail);
-    }
-  }
-
-  const bool in_place = values_.is_gguf() && rows <= 2;  // for more, it pays to unpack them once
-  auto read = [&](int64_t slot, int count) {
-    return in_place ? blocks(slot, count, kv_head, true) : floats(kernels, slot, count, kv_head, true, scratch.tile);
-  };
-  auto mix = [&](const Matrix& values, int count, int at, int row, int row_count) {
-    const size_t first = size_t(row) * group;
-    kernels.mix_values(values, count, scratch.scores + first * kPage + at, kPage, parts + first * part_size_,
-                       part_size_, row_count * group);
-  };
-  for (int first = begin, step = values_.type() == KvType::Float || in_place ? 2 * kTile : kTile; first < end;
-       first += step) {
-    const int last = std::min(first + step, end);
-    const Matrix values = read(origin + first, last - first);
-    const int together = first >= shared_begin ? std::clamp(shared_end, first, last) : first;
-    if (together > first) mix(values, together - first, first, 0, rows);
-    for (int row = 0; together < last && row < rows; ++row) {
-      const int from = std::max(together, within(sights[row].begin)), to = std::min(last, within(sights[row].direct));
-      if (from >= to) continue;
-      Matrix rest = values;
-      rest.data += (from - first) * rest.row_bytes;
-      mix(rest, to - from, from, row, 1);
-    }
-  }
-  for (int row = 0; row < rows; ++row)
-    for_branch(sights[row], [&](int at, int64_t slot) { mix(read(slot, 1), 1, at, row, 1); });
-}
-
-// Goes through the pages a wave at a time, so that working memory does not grow with the context.
-void KvCache::attend(Engine& engine, const Attention& l, const Sight* sights, int rows, const float* queries,
-                     float* out) const {
-  const Kernels& kernels = engine.kernels;
-  Arena& arena = engine.arena;
-  const int batch = std::min(rows, kRowsAtOnce), threads = engine.pool.threads(), group = l.heads / l.kv_heads;
-  const size_t together = size_t(std::min(rows, kRowsTogether)) * group;
-  const int64_t page_floats = int64_t(batch) * l.heads * part_size_;
-  const int64_t wave = std::min(ceil_div(length_, kPage), ceil_div(kPartFloats * threads, page_floats));
-  float* parts = arena.take<float>(wave * page_floats);
-  float *tops = arena.take<float>(size_t(batch) * l.heads), *totals = arena.take<float>(size_t(batch) * l.heads);
-  Scratch* scratches = arena.take<Scratch>(threads);
-  for (int thread = 0; thread < threads; ++thread) {
-    scratches[thread] = {arena.take<float>(together * kPage), arena.take<float>(kTile * padded_),
-                         arena.take<float*>(together)};
-    if (padded_ > l.size) std::fill_n(scratches[thread].tile, kTile * padded_, 0.0f);
-  }
-
-  const Matrix keys = blocks(first_held_, 1, 0, false);
-  const bool quantized = keys_.is_gguf() && engine.quantizes_for(keys);
-  const size_t quantized_bytes = quantized ? kernels.quantized_bytes(l.size) : 0;
-  const void** heads = arena.take<const void*>(size_t(batch) * l.heads);
-  uint8_t* codes = arena.take<uint8_t>(quantized_bytes * batch * l.heads);
-
-  for (int done = 0; done < rows; done += batch) {
-    const int count = std::min(batch, rows - done);
-    const Sight* own = sights + done;
-    const int64_t sets = ceil_div(count, kRowsTogether);
-    int64_t first_page = own->first_page(), pages = 0;
-    for (int row = 0; row < count; ++row)
-      first_page = std::min(first_page, own[row].first_page()), pages = std::max(pages, own[row].last_page() + 1);
-    // Queries and parts are by KV head, then by row.
-    auto place_of = [&](int64_t at) { return (at % l.heads / group * count + at / l.heads) * group + at % group; };
-    engine.for_rows(int64_t(count) * l.heads, quantized ? 2 * l.size : 1, [&](int64_t at) {
-      const float* query = queries + (int64_t(done) * l.heads + at) * l.size;
-      if (quantized) kernels.quantize(keys, query, codes + at * quantized_bytes);
-      heads[place_of(at)] = quantized ? static_cast<const void*>(codes + at * quantized_bytes) : query;
-    });
-    for (int64_t first = first_page; first < pages; first += wave) {
-      const int64_t some = std::min(wave, pages - first);
-      engine.pool.run(l.kv_heads * some * sets, [&](int64_t task, int thread) {
-        const int64_t page = first + task / sets % some, kv_head = task / (some * sets);
-        int64_t begin = task % sets * kRowsTogether, end = std::min<int64_t>(count, begin + kRowsTogether);
-        while (begin < end && own[begin].last_page() < page) ++begin;
-        const int64_t place = (kv_head * count + begin) * group;
-        attend_page(kernels, scratches[thread], page, int(kv_head), group, own + begin, int(end - begin),
-                    {heads + place, quantized}, parts + (page - first) * page_floats + place * part_size_);
-      });
-
-      engine.for_rows(int64_t(count) * l.heads, some * l.size, [&](int64_t at) {
-        const Sight& sight = own[at / l.heads];
-        const int64_t seen = sight.last_page() + 1;
-        float* result = out + (int64_t(done) * l.heads + at) * l.size;
-        for (int64_t page = std::max(first, sight.first_page()); page < std::min(seen, first + some); ++page) {
-          const float *part = parts + (page - first) * page_floats + place_of(at) * part_size_, *tail = part + padded_;
-          if (page == sight.first_page()) {
-            std::copy_n(part, l.size, result);
-            tops[at] = tail[0], totals[at] = tail[1];
-          } else {
-            const float top = std::max(tops[at], tail[0]), keep = fade(tops[at] - top), add = fade(tail[0] - top);
-            kernels.blend(keep, result, add, part, l.size);
-            tops[at] = top, totals[at] = keep * totals[at] + add * tail[1];
-          }
-          if (page == seen - 1) kernels.blend(1 / totals[at], result, 0, result, l.size);
-        }
-      });
-    }
-  }
 }
 
 void KvCache::read(const Kernels& kernels, float* keys, float* values) const {

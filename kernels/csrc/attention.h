@@ -64,14 +64,15 @@ class KvCache {
   void read(const Kernels& kernels, float* keys, float* values) const;
 
  private:
-  static constexpr int kPage = 256;
+  static constexpr int kPage = kKvPage;
   struct Scratch;
   struct Queries;
   struct Sight;
+  struct Reach;
   const KvFormat& format(bool values) const { return values ? values_ : keys_; }
-  uint8_t* address(int64_t position, int kv_head, bool values) const;
+  uint8_t* page_rows(int64_t position, int kv_head, bool values) const;
+  const uint8_t* address(int64_t position, int kv_head, bool values) const;
   Matrix floats(const Kernels& kernels, int64_t position, int count, int kv_head, bool values, float* tile) const;
-  Matrix blocks(int64_t position, int count, int kv_head, bool values) const;
   void turn(const Attention& l, int64_t position, float* turns) const;
   void own_pages(int64_t begin, int64_t end);
   Sight* sights(Arena& arena, const Attention& l, int64_t end, int rows, Parents parents) const;
@@ -80,6 +81,10 @@ class KvCache {
               float* out) const;
   void score(const Kernels& kernels, const Scratch& scratch, const Queries& queries, int kv_head, int64_t slot,
              int keys, int first, int count, int place) const;
+  void mix_floats(const Kernels& kernels, const Scratch& scratch, int64_t origin, int kv_head, int group,
+                  const Sight* sights, int rows, float* parts) const;
+  void mix_packed(const Kernels& kernels, const Scratch& scratch, int64_t origin, int kv_head, int group,
+                  const Sight* sights, int rows, float* parts) const;
   void attend_page(const Kernels& kernels, const Scratch& scratch, int64_t page, int kv_head, int group,
                    const Sight* sights, int rows, const Queries& queries, float* parts) const;
   void attend(Engine& engine, const Attention& l, const Sight* sights, int rows, const float* queries,
@@ -92,6 +97,23 @@ class KvCache {
   std::vector<Grid> grids_;
   std::vector<int> axes_;
   std::vector<std::shared_ptr<uint8_t[]>> pages_;  // each [kv heads, keys then values, kPage, row bytes]
+};
+
+// The positions that a row attends to. Up to `direct`, each is in the slot of that number. The rest are those of its
+// branch of a tree.
+struct KvCache::Sight {
+  int64_t position, begin, direct, end;
+  const int64_t* branch;  // the slots of the positions from `direct` on
+
+  int64_t first_page() const { return begin / kPage; }
+  int64_t last_page() const { return (end - 1) / kPage; }
+
+  // Calls body(place in the page, slot) for the branch's positions in the page that starts at `origin`.
+  template <class Body>
+  void for_branch(int64_t origin, const Body& body) const {
+    for (int64_t at = std::max({begin, direct, origin}); at < std::min(end, origin + kPage); ++at)
+      body(int(at - origin), branch[at - direct]);
+  }
 };
 
 }  // namespace mtp

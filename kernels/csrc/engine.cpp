@@ -3,6 +3,8 @@
 namespace mtp {
 namespace {
 
+constexpr int kManyRows = 16;  // more are a prompt's
+
 int64_t stored_row_bytes(const Matrix& w) {
   return w.row_bytes + (w.group ? 2 * w.columns / w.group * float_bytes(w.scale_type) : 0);
 }
@@ -45,37 +47,45 @@ void Engine::run_rows(const Product& p, const int* rows, int count) {
   count_bytes(count * stored_row_bytes(w));
   for_rows(count, w.columns / 8 + 1, [&](int64_t i) {
     const uint8_t* next = w.data + rows[std::min<int64_t>(i + 2, count - 1)] * w.row_bytes;
-    for (int64_t at = 0; at < w.row_bytes; at += 64) __builtin_prefetch(next + at, 0, 2);
+    ask_for(next, w.row_bytes);
     multiplier(w)(w, rows[i], rows[i] + 1, p.in, p.out, p.count);
   });
 }
 
+void Engine::run_part(const Product& p, int64_t begin, int64_t end) const {
+  multiplier (*p.weight)(*p.weight, begin, end, p.in, p.out, p.count);
+  for (int row = 0; (p.bias || p.round) && row < p.count; ++row) {
+    if (p.count > kManyRows && row + 4 < p.count) ask_for(p.out[row + 4] + begin, end - begin);
+    if (p.bias) kernels.blend(1, p.out[row] + begin, 1, p.bias + begin, int(end - begin));
+    if (p.round) round(p.out[row] + begin, end - begin);
+  }
+}
+
 void Engine::run(const std::vector<Product>& products) {
-  // A task is a run of weight rows. Long ones are read faster, and short ones are shared out more evenly.
-  int64_t bytes = 0;
-  for (const Product& p : products) bytes += p.weight->rows * p.weight->row_bytes;
-  const int64_t task_bytes = std::clamp<int64_t>(bytes / (12 * pool.threads()), 32 << 10, 256 << 10);
+  // A task is a short run of weight rows, to share them out evenly. Several are taken at once, and read faster as one.
+  constexpr int kTaskBytes = 32 << 10, kTasksAtOnce = 8;
   int64_t* task_rows = arena.take<int64_t>(products.size());
   int64_t* ends = arena.take<int64_t>(products.size());
   int64_t tasks = 0;
   for (size_t i = 0; i < products.size(); ++i) {
     const Matrix& weight = *products[i].weight;
-    // Floats are read again from the L2 cache for each few inputs.
-    const int64_t wanted = products[i].count > 16 ? 128 << 10 : task_bytes;
-    const int64_t pieces = ceil_div(weight.rows * weight.row_bytes, wanted);
-    task_rows[i] = round_up(ceil_div(weight.rows, pieces), 16);
+    const int64_t pieces = ceil_div(weight.rows * weight.row_bytes, kTaskBytes);
+    const bool in_panels = products[i].count > kManyRows && quantizes_for(weight);
+    task_rows[i] = round_up(ceil_div(weight.rows, pieces), in_panels ? 32 : 16);
     count_bytes(weight.rows * stored_row_bytes(weight));
     ends[i] = tasks += ceil_div(weight.rows, task_rows[i]);
   }
-  pool.run(tasks, [&](int64_t task, int) {
-    const size_t i = std::upper_bound(ends, ends + products.size(), task) - ends;
-    const Product& p = products[i];
-    const int64_t begin = (task - (i ? ends[i - 1] : 0)) * task_rows[i];
-    const int64_t end = std::min(begin + task_rows[i], p.weight->rows);
-    multiplier (*p.weight)(*p.weight, begin, end, p.in, p.out, p.count);
-    for (int row = 0; p.bias && row < p.count; ++row)
-      kernels.blend(1, p.out[row] + begin, 1, p.bias + begin, int(end - begin));
-    for (int row = 0; p.round && row < p.count; ++row) round(p.out[row] + begin, end - begin);
+  pool.run_ranges(tasks, kTasksAtOnce, [&](int64_t task, int64_t last, int) {
+    while (task < last) {
+      const size_t i = std::upper_bound(ends, ends + products.size(), task) - ends;
+      const Product& p = products[i];
+      // Floats are read again from the L2 cache for each few inputs.
+      const int64_t fit = (p.count > kManyRows ? 160 << 10 : 320 << 10) / (task_rows[i] * p.weight->row_bytes);
+      const int64_t some = std::min({last - task, ends[i] - task, std::max<int64_t>(fit, 1)});
+      const int64_t begin = (task - (i ? ends[i - 1] : 0)) * task_rows[i];
+      run_part(p, begin, std::min(begin + some * task_rows[i], p.weight->rows));
+      task += some;
+    }
   });
 }
 

@@ -84,9 +84,10 @@ class Engine {
   std::array<Cost, 8> costs;
   std::atomic<size_t> phase = 0;
   void count_bytes(int64_t bytes) { costs[phase].bytes += bytes; }
-  bool quantizes_for(const Matrix& weight) const { return quantize_ && !is_float(weight.encoding); }
+  bool quantizes() const { return quantize_; }  // activations that meet packed numbers
 
  private:
+  bool quantizes_for(const Matrix& weight) const { return quantize_ && !is_float(weight.encoding); }
   bool narrows_for(const Matrix& weight) const {
     return kernels.multiply_bf16 && weight.encoding == Encoding::BF16 && activations == Encoding::BF16;
   }
@@ -94,6 +95,7 @@ class Engine {
     if (narrows_for(weight)) return kernels.multiply_bf16;
     return quantizes_for(weight) ? kernels.multiply_quantized : kernels.multiply_floats;
   }
+  void run_part(const Product& product, int64_t begin, int64_t end) const;
   // The rows of x, quantized or narrowed for `weight`, and `stride` bytes apart.
   const uint8_t* converted(Input& x, const Matrix& weight, size_t stride);
 

@@ -45,6 +45,8 @@ constexpr int kValueTile = 64;  // attention values are padded to a multiple of 
 
 enum class KvType { Float, Q8_0, Q4_0, Turbo4, Turbo3 };
 constexpr int kKvBlock = 32;
+constexpr int kKvPage = 256;   // positions
+constexpr int kKeyGroup = 16;  // keys in GGUF's blocks are stored this many side by side; see target/packed_attention.h
 // The positive halves of the Lloyd-Max codebooks for a unit normal, padded to the widest vector.
 constexpr float kTurbo3Levels[16] = {0.2451f, 0.7560f, 1.3439f, 2.1519f};
 constexpr float kTurbo4Levels[16] = {0.1284f, 0.3880f, 0.6568f, 0.9423f, 1.2562f, 1.6180f, 2.0690f, 2.7326f};
@@ -68,6 +70,19 @@ struct Update {
   const float* key;
   const float* delta;
   float decay;
+};
+
+// 32 values of a query, quantized to meet packed keys.
+struct QueryBlock {
+  uint8_t codes[kKvBlock];
+  float scale;
+  int32_t zero;  // the codes' sum, times minus the keys' code for zero
+};
+
+// Memory that will be read next, for a kernel to ask for a little at a time while it works.
+struct Coming {
+  const void* data;
+  int64_t bytes;
 };
 
 // Whether this CPU reads memory fastest when it is asked far ahead, into its L2 cache, as AMD's do.
@@ -114,16 +129,25 @@ struct Kernels {
   float (*exponentiate)(float* x, int n, float* top);
   int (*argmax)(const float* x, int n);  // the first of the largest; -1 if any is not finite
 
-  // out = silu(sum over taps of weight[tap] * x[tap]), where taps are `stride` floats apart.
-  void (*convolve)(const float* x, const float* weight, int64_t stride, int taps, float* out, int n);
-  // Over one [keys, kStateTile] tile: writes `update` of `from` to `to`. With a `key`, also reads
-  // the result: recalled = S^T key, queried = S^T query. A null update only reads `from`.
-  void (*advance_tile)(const float* from, float* to, int keys, const Update* update, const float* key,
-                       const float* query, float* recalled, float* queried);
+  // out = silu(sum over taps of weight[tap] * x[tap]), for n channels from `first`. Taps' weights are `stride` apart.
+  void (*convolve)(const float* const* x, const float* weight, int64_t stride, int taps, int64_t first, float* out,
+                   int n);
+  // Over one [keys, kStateTile] tile: applies `count` updates to `from` in one sweep, and if there are any, writes the
+  // result to `to`. With a `key`, also reads it: recalled = S^T key, queried = S^T query.
+  void (*advance_tile)(const float* from, float* to, int keys, const Update* updates, int count, const float* key,
+                       const float* query, float* recalled, float* queried, Coming coming);
   // out[h] += sum over t < count of weights[h][t] * values[t], for each of `heads`.
   void (*mix_values)(const Matrix& values, int count, const float* weights, int weight_stride, float* out,
                      int out_stride, int heads);
   void (*unpack_kv_rows)(KvType type, const uint8_t* packed, int rows, int size, float* out, int out_stride);
+
+  // Attention in integers, on a cache in GGUF's blocks. Rows of scores and of weights are kKvPage apart.
+  void (*quantize_query)(KvType type, const float* x, int size, QueryBlock* out);
+  void (*score_packed)(KvType type, const uint8_t* keys, int groups, int size, const void* const* queries, int count,
+                       float* scores, Coming coming);
+  // out[h] = sum over t < count of weights[h][t] * rows[t], in any order, for weights from 0 to 1.
+  void (*mix_packed)(KvType type, const uint8_t* const* rows, int count, int size, const float* weights, float* out,
+                     int out_stride, int heads, Coming coming);
 
   void (*softmax_weights)(const float* logits, int n, float scale, float* out);
   void (*hashed_uniforms)(const int32_t* ids, int n, uint32_t first_key, uint32_t second_key, float* out);

@@ -33,7 +33,7 @@ int code(float x, float least, float most) { return int(x > least ? std::min(x, 
 
 }  // namespace
 
-KvFormat::KvFormat(std::string_view name, int size) : size_(size) {
+KvFormat::KvFormat(std::string_view name, int size, bool of_keys) : size_(size) {
   const int blocks = size / kKvBlock;
   if (name == "q8_0") {
     type_ = KvType::Q8_0, row_bytes_ = 34 * blocks;
@@ -46,6 +46,7 @@ KvFormat::KvFormat(std::string_view name, int size) : size_(size) {
   } else {
     float_type_ = float_type_named(name), row_bytes_ = round_up(size, kValueTile) * float_bytes(float_type_);
   }
+  in_groups_ = of_keys && is_gguf();
   require(type_ == KvType::Float || size % kKvBlock == 0, "a packed cache needs a head size that 32 divides");
   for (uint32_t i = 1; (type_ >= KvType::Turbo4 || name == "q4_0r") && i <= uint32_t(size); ++i) {
     const uint32_t mixed = i * 0x9e3779b1;
@@ -65,17 +66,55 @@ void KvFormat::rotate_back(float* x) const {
   for (int i = 0; i < size_; ++i) x[i] *= signs_[i];
 }
 
-void KvFormat::store(const Kernels& kernels, float* x, uint8_t* row) const {
-  if (type_ == KvType::Float) return kernels.narrow(float_type_, x, row, size_);
+// Calls body(place in a GGUF block, place in the page's rows, bytes) for the pieces of that block of row `at`.
+template <class Body>
+void KvFormat::for_pieces(int block, int at, const Body& body) const {
+  if (!in_groups_) return (void)body(0, at * row_bytes_ + block * block_bytes(), block_bytes());
+  const int lane = at % kKeyGroup;
+  const int64_t start = (at - lane) * row_bytes_ + block * kKeyGroup * block_bytes();
+  body(0, start + 2 * lane, 2);
+  for (int word = 2; word < block_bytes(); word += 4) body(word, start + word * kKeyGroup + 4 * lane, 4);
+}
+
+void KvFormat::store(const Kernels& kernels, float* x, uint8_t* rows, int at) const {
+  if (type_ == KvType::Float) return kernels.narrow(float_type_, x, rows + at * row_bytes_, size_);
   rotate(x);
-  if (type_ >= KvType::Turbo4) return store_turbo(kernels, x, row);
+  if (type_ >= KvType::Turbo4) return store_turbo(kernels, x, rows + at * row_bytes_);
   const bool bytes = type_ == KvType::Q8_0;
-  for (const float* end = x + size_; x < end; x += kKvBlock, row += bytes ? 34 : 18) {
+  for (int block = 0; block < size_ / kKvBlock; ++block, x += kKvBlock) {
     const float scale = bytes ? std::abs(extreme(x)) / 127 : extreme(x) / -8, inverse = scale ? 1 / scale : 0;
-    kernels.narrow(Encoding::F16, &scale, row, 1);
-    for (int i = 0; bytes && i < 32; ++i) row[2 + i] = uint8_t(code(std::round(x[i] * inverse), -127, 127));
+    uint8_t made[2 + kKvBlock];
+    kernels.narrow(Encoding::F16, &scale, made, 1);
+    for (int i = 0; bytes && i < 32; ++i) made[2 + i] = uint8_t(code(std::round(x[i] * inverse), -127, 127));
     for (int i = 0; !bytes && i < 16; ++i) {
-      row[2 + i] = uint8_t(code(x[i] * inverse + 8.5f, 0, 15) | code(x[i + 16] * inverse + 8.5f, 0, 15) << 4);
+      made[2 + i] = uint8_t(code(x[i] * inverse + 8.5f, 0, 15) | code(x[i + 16] * inverse + 8.5f, 0, 15) << 4);
+    }
+    for_pieces(block, at, [&](int own, int64_t place, int count) { std::memcpy(rows + place, made + own, count); });
+  }
+}
+
+void KvFormat::copy(const uint8_t* from_rows, int from, uint8_t* to_rows, int to) const {
+  if (!in_groups_) return (void)std::memcpy(to_rows + to * row_bytes_, from_rows + from * row_bytes_, row_bytes_);
+  for (int block = 0; block < size_ / kKvBlock; ++block) {
+    uint8_t held[2 + kKvBlock];
+    for_pieces(block, from, [&](int own, int64_t at, int count) { std::memcpy(held + own, from_rows + at, count); });
+    for_pieces(block, to, [&](int own, int64_t at, int count) { std::memcpy(to_rows + at, held + own, count); });
+  }
+}
+
+void KvFormat::unpack(const Kernels& kernels, const uint8_t* rows, int at, int count, float* out,
+                      int out_stride) const {
+  if (!in_groups_) return kernels.unpack_kv_rows(type_, rows + at * row_bytes_, count, size_, out, out_stride);
+  uint8_t held[kKeyGroup * (2 + kKvBlock)];
+  for (int first = 0; first < count; first += kKeyGroup) {
+    const int some = std::min(kKeyGroup, count - first);
+    for (int block = 0; block < size_ / kKvBlock; ++block) {
+      for (int row = 0; row < some; ++row) {
+        for_pieces(block, at + first + row, [&](int own, int64_t place, int bytes) {
+          std::memcpy(held + row * block_bytes() + own, rows + place, bytes);
+        });
+      }
+      kernels.unpack_kv_rows(type_, held, some, kKvBlock, out + first * out_stride + block * kKvBlock, out_stride);
     }
   }
 }

@@ -43,6 +43,12 @@ inline std::shared_ptr<uint8_t[]> allocate_lasting(size_t bytes) {
   return allocate_zeros<uint8_t>(bytes);
 }
 
+// Starts to bring values into the cache, where the processor cannot foresee that they are wanted.
+template <class T>
+void ask_for(const T* values, size_t count) {
+  for (size_t at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(values + at, 0, 2);
+}
+
 constexpr int64_t ceil_div(int64_t n, int64_t by) { return (n + by - 1) / by; }
 constexpr int64_t round_up(int64_t n, int64_t to) { return ceil_div(n, to) * to; }
 

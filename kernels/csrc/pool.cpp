@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 
 namespace mtp {
@@ -47,9 +48,10 @@ void Pool::stop() {
   for (std::thread& worker : sleepers_->workers) worker.join();
 }
 
-void Pool::dispatch(int64_t tasks, const void* body, Call call) {
+void Pool::dispatch(int64_t tasks, int most, const void* body, Call call) {
   body_ = body;
   call_ = call;
+  most_.store(most, std::memory_order_relaxed);
   unfinished_.store(tasks, std::memory_order_relaxed);
   for (int thread = 0; thread < threads_; ++thread) {
     shares_[thread].end = tasks * (thread + 1) / threads_;
@@ -68,11 +70,12 @@ void Pool::drain(int thread) {
   int64_t done = 0;
   for (int step = 0; step < threads_; ++step) {
     Share& share = shares_[(thread + step) % threads_];
-    while (share.left.load(std::memory_order_relaxed) > 0) {
-      const int64_t left = share.left.fetch_sub(1, std::memory_order_acquire);
+    for (int64_t seen; (seen = share.left.load(std::memory_order_relaxed)) > 0;) {
+      const int64_t wanted = std::clamp<int64_t>(seen / 3, 1, most_.load(std::memory_order_relaxed));
+      const int64_t left = share.left.fetch_sub(wanted, std::memory_order_acquire), taken = std::min(left, wanted);
       if (left <= 0) break;
-      call_(body_, share.end - left, thread);
-      ++done;
+      call_(body_, share.end - left, share.end - left + taken, thread);
+      done += taken;
     }
   }
   if (done) unfinished_.fetch_sub(done, std::memory_order_release);

@@ -22,18 +22,25 @@ class Pool {
   // Calls body(task, thread) for each task in [0, tasks). One call at a time; body must not throw.
   template <class Body>
   void run(int64_t tasks, const Body& body) {
-    if (tasks <= 1 || threads_ == 1) {
-      for (int64_t task = 0; task < tasks; ++task) body(task, 0);
-      return;
-    }
-    dispatch(tasks, &body,
-             [](const void* b, int64_t task, int thread) { (*static_cast<const Body*>(b))(task, thread); });
+    run_ranges(tasks, 1, [&](int64_t begin, int64_t end, int thread) {
+      for (int64_t task = begin; task < end; ++task) body(task, thread);
+    });
+  }
+
+  // The same with body(begin, end, thread), for about `most` tasks at a time. Ranges shrink as a share runs out, so
+  // that the threads end together.
+  template <class Body>
+  void run_ranges(int64_t tasks, int most, const Body& body) {
+    if (tasks <= 1 || threads_ == 1) return body(0, tasks, 0);
+    dispatch(tasks, most, &body, [](const void* b, int64_t begin, int64_t end, int thread) {
+      (*static_cast<const Body*>(b))(begin, end, thread);
+    });
   }
 
  private:
-  using Call = void (*)(const void*, int64_t, int);
+  using Call = void (*)(const void*, int64_t, int64_t, int);
   struct alignas(128) Share {
-    std::atomic<int64_t> left{0};  // a task is claimed by taking this from a positive value
+    std::atomic<int64_t> left{0};  // tasks are claimed by taking this from a positive value
     int64_t end = 0;
   };
   struct Sleepers {
@@ -42,7 +49,7 @@ class Pool {
     std::vector<std::thread> workers;
   };
 
-  void dispatch(int64_t tasks, const void* body, Call call);
+  void dispatch(int64_t tasks, int most, const void* body, Call call);
   void drain(int thread);
   void work(int thread);
   void stop();
@@ -53,6 +60,7 @@ class Pool {
   std::unique_ptr<Sleepers> sleepers_;
   const void* body_ = nullptr;
   Call call_ = nullptr;
+  std::atomic<int> most_{1};
   alignas(128) std::atomic<int64_t> unfinished_{0};
   alignas(128) std::atomic<uint64_t> generation_{0};
   std::atomic<int> asleep_{0};

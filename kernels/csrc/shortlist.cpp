@@ -62,6 +62,8 @@ std::pair<std::vector<int32_t>, std::vector<float>> Shortlist::scores(Engine& en
   }
   kernels_->make_sign_tables(rest, x.columns, tables);
   engine.for_rows(panels_, panel_bytes_ / 8, [&](int64_t panel) {
+    ask_for(&leanings_[panel * direction_count_ * panel_rows], direction_count_ * panel_rows);
+    ask_for(&sizes_[panel * panel_rows], panel_rows), ask_for(scores + panel * panel_rows, panel_rows);
     kernels_->multiply_signs(&signs_[panel * panel_bytes_], x.columns, tables, &sizes_[panel * panel_rows],
                              scores + panel * panel_rows);
     for (int i = 0; i < direction_count_; ++i) {

@@ -146,8 +146,10 @@ int main() {
       check("gated delta", type, false, gated_delta);
       check("attention", type, false, [&](Engine& e) { return attention(e, kEncodings[int(type)].name, 40); });
     }
-    for (std::string_view packed : {"q8_0", "q4_0", "q4_0r", "turbo4", "turbo3"})
-      check(packed, Encoding::F16, false, [&](Engine& e) { return attention(e, packed, 96); });
+    for (std::string_view packed : {"q8_0", "q4_0", "q4_0r", "turbo4", "turbo3"}) {
+      for (bool quantize : {false, true})
+        check(packed, Encoding::F16, quantize, [&](Engine& e) { return attention(e, packed, 96); });
+    }
     check("LayerNorm and GELU", Encoding::F32, false, norm_and_gelus);
     check("draws", Encoding::F32, false, draws);
     if (kernels->multiply_bf16 && !bf16_products_agree(*kernels)) {

@@ -51,6 +51,10 @@ MTP_INLINE Ints add_fours(Ints total, Bytes codes, Bytes x) {
 }
 #endif
 
+MTP_INLINE Ints add_weighted(Ints total, Shorts both, uint32_t weights) {
+  return total + (Ints)_mm256_madd_epi16((__m256i)both, _mm256_set1_epi32(int(weights)));
+}
+
 MTP_INLINE Bytes load_first(const void* p, int bytes) {
   if (bytes == 16) return (Bytes)_mm256_zextsi128_si256(load<__m128i>(p));
   Bytes out{};

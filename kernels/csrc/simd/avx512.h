@@ -58,6 +58,18 @@ MTP_INLINE Ints add_fours(Ints total, Bytes codes, Bytes x) {
 }
 #endif
 
+MTP_INLINE Ints add_weighted(Ints total, Shorts both, uint32_t weights) {
+  const __m512i twos = _mm512_set1_epi32(int(weights));
+#ifndef __AVX512VNNI__
+  return total + (Ints)_mm512_madd_epi16((__m512i)both, twos);
+#elif defined(__clang__)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)total, (__m512i)both, twos);
+#else
+  asm("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(both), "v"(twos));
+  return total;
+#endif
+}
+
 MTP_INLINE Bytes load_first(const void* p, int bytes) {
   return (Bytes)_mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, p);
 }

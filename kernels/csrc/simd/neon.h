@@ -30,4 +30,12 @@ MTP_INLINE void add_products(Dot& dot, [[maybe_unused]] int step, Bytes codes, B
   dot.total = (Ints)vdotq_s32((int32x4_t)dot.total, (int8x16_t)codes, (int8x16_t)x);
 }
 
+MTP_INLINE Shorts side_by_side(Words a, Words b) { return (Shorts)vuzp1q_u16((uint16x8_t)a, (uint16x8_t)b); }
+
+MTP_INLINE Ints add_weighted(Ints total, Shorts both, uint32_t weights) {
+  const int16x4_t two = vcreate_s16(weights);
+  const int32x4_t first = vmlal_lane_s16((int32x4_t)total, vget_low_s16((int16x8_t)both), two, 0);
+  return (Ints)vmlal_high_lane_s16(first, (int16x8_t)both, two, 1);
+}
+
 #include "one_piece.h"

@@ -67,4 +67,12 @@ MTP_INLINE void add_products(Dot& dot, [[maybe_unused]] int step, Bytes codes, B
   dot.total += ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16);
 }
 
+// Two vectors of 16-bit numbers as one, in whatever order suits `add_weighted`.
+MTP_INLINE Shorts side_by_side(Words a, Words b) { return (Shorts)(a | b << 16); }
+
+// Adds a times the low half of `weights`, and b times the high half, for those side by side. All are signed.
+MTP_INLINE Ints add_weighted(Ints total, Shorts both, uint32_t weights) {
+  return total + ((Ints)((Words)both << 16) >> 16) * int16_t(weights) + ((Ints)both >> 16) * int16_t(weights >> 16);
+}
+
 #include "one_piece.h"

@@ -9,6 +9,8 @@ MTP_INLINE float sum_of_eight(__m256 x) {
 
 MTP_INLINE float read_f16(const uint8_t* p) { return _cvtsh_ss(load<uint16_t>(p)); }
 
+MTP_INLINE Shorts side_by_side(Words a, Words b) { return (Shorts)(a | b << 16); }
+
 // Each width defines these: sums of neighbouring products of unsigned codes and signed x, sums of
 // neighbouring 16-bit numbers, absolute values, and x with the codes' signs.
 MTP_INLINE Shorts pair_products(Bytes codes, Bytes x);

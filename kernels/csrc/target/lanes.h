@@ -17,6 +17,18 @@ MTP_INLINE Words permuted(Words a, Words b, Function index) {
   return permuted(a, b, index, typename Indices<kLanes>::All{});
 }
 
+// Lane i is all the lanes of x[i], combined in some order.
+template <int Count = kLanes, class Combine>
+MTP_INLINE Words combine_each(const Words* x, Combine combine) {
+  if constexpr (Count == 1) {
+    return x[0];
+  } else {
+    const Words a = combine_each<Count / 2>(x, combine), b = combine_each<Count / 2>(x + Count / 2, combine);
+    return combine(permuted(a, b, [](int lane) { return 2 * lane; }),
+                   permuted(a, b, [](int lane) { return 2 * lane + 1; }));
+  }
+}
+
 // The bits of a where `mask` has ones, and elsewhere those of b. AVX-512 and NEON have one instruction for this form.
 template <class Vector>
 MTP_INLINE Vector merged(Vector mask, Vector a, Vector b) {

@@ -41,17 +41,6 @@ void unpack_panel(const Matrix& w, int64_t begin, int rows, const Panel<FormOf<F
   }
 }
 
-// Asks for the next panel's bytes a little at a time, so that they arrive while this one is multiplied.
-struct Lookahead {
-  const uint8_t* next;
-  int step;  // bytes
-
-  MTP_INLINE void advance() {
-    for (int at = 0; at < step; at += 64) prefetch(next + at);
-    next += step;
-  }
-};
-
 template <class Form, int Inputs>
 MTP_INLINE void multiply_tile(const Panel<Form>& panel, int first, int rows, const void* const* inputs,
                               float* const* out, int64_t place, Lookahead& lookahead) {
@@ -93,6 +82,9 @@ __attribute__((noinline)) bool multiply_in_panels(const Matrix& w, int64_t begin
       for (int first = 0; first < rows; first += kRowsAtOnce) {
         for_each_batch<kPackedTileInputs>(
             count - input < block ? count - input : block, [&](auto inputs, int at) MTP_LAMBDA {
+              // A store that misses the cache holds up the tiles after it, so ask for the next block's lines.
+              for (int i = at; (start + first) % 16 == 0 && i < at + inputs.value; ++i)
+                prefetch((input + block + i < count ? out[input + block + i] : out[i] + kPanelRows) + start + first);
               multiply_tile<Form, decltype(inputs)::value>(panel, first, rows - first, x + input + at, out + input + at,
                                                            start + first, lookahead);
             });

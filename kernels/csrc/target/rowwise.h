@@ -31,6 +31,7 @@ float dot_floats(const float* x, const float* y, int n) {
   int i = 0;
   for (; i + 4 * kLanes <= n; i += 4 * kLanes) {
     unroll<4>([&](auto v) MTP_LAMBDA {
+      if (v.value * kLanes % 16 == 0) prefetch_if_long(x + i + v.value * kLanes, n);
       totals[v.value] =
           fma(load<Floats>(x + i + v.value * kLanes), load<Floats>(y + i + v.value * kLanes), totals[v.value]);
     });
@@ -83,13 +84,17 @@ void gelu(const float* x, bool exact, float* out, int n) {
 }
 
 void gelu_gate(const float* gate, float* x, int n) {
-  for (int i = 0; i < n; i += kLanes)
+  for (int i = 0; i < n; i += kLanes) {
+    prefetch_if_long(x + i, n), prefetch_if_long(gate + i, n);
     store_some(x + i, widen_some(x + i, n - i) * tanh_gelu(widen_some(gate + i, n - i)), n - i);
+  }
 }
 
 void silu_gate(const float* gate, float* x, int n) {
-  for (int i = 0; i < n; i += kLanes)
+  for (int i = 0; i < n; i += kLanes) {
+    prefetch_if_long(x + i, n), prefetch_if_long(gate + i, n);
     store_some(x + i, widen_some(x + i, n - i) * silu(widen_some(gate + i, n - i)), n - i);
+  }
 }
 
 void sigmoid_gate(const float* gate, float* x, int n) {
@@ -100,6 +105,7 @@ void sigmoid_gate(const float* gate, float* x, int n) {
 
 void blend(float keep, float* x, float add, const float* y, int n) {
   for (int i = 0; i < n; i += kLanes) {
+    prefetch_if_long(x + i, n), prefetch_if_long(y + i, n);
     store_some(x + i, fma(widen_some(y + i, n - i), splat(add), widen_some(x + i, n - i) * keep), n - i);
   }
 }

@@ -41,6 +41,7 @@ namespace {
 #include "rowwise.h"
 #include "mixers.h"
 #include "kv_rows.h"
+#include "packed_attention.h"
 #include "draws.h"
 // clang-format on
 
@@ -80,6 +81,9 @@ extern const Kernels kKernels = {
     .advance_tile = advance_tile,
     .mix_values = mix_values,
     .unpack_kv_rows = unpack_kv_rows,
+    .quantize_query = quantize_query,
+    .score_packed = score_packed,
+    .mix_packed = mix_packed,
     .softmax_weights = softmax_weights,
     .hashed_uniforms = hashed_uniforms,
     .nucleus_floor = nucleus_floor,

@@ -6,6 +6,26 @@ constexpr int kPrefetchBytes = 4096;  // hardware prefetchers stop at each page'
 
 MTP_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
+// Asks for bytes a little at a time, so that they arrive while others are multiplied.
+struct Lookahead {
+  const uint8_t* next;
+  int step;  // bytes
+
+  static MTP_INLINE Lookahead over(Coming coming, int steps) {
+    return {static_cast<const uint8_t*>(coming.data), (int(coming.bytes) + steps - 1) / steps};
+  }
+
+  MTP_INLINE void advance() {
+    for (int at = 0; at < step; at += 64) prefetch(next + at);
+    next += step;
+  }
+};
+
+// A prompt's activations outgrow the cache, so a pass over a long row of n asks for the page after `x`.
+MTP_INLINE void prefetch_if_long(const float* x, int64_t n) {
+  if (n >= 512) prefetch(x + kPrefetchBytes / sizeof(float));
+}
+
 // An Intel core reads memory about a third faster from several places at once, straight into its L1 cache, than from
 // one. So a product goes through four quarters of its rows side by side, and asks for each a short way ahead.
 constexpr int kStreams = 4, kStreamAhead = 1152;

@@ -55,12 +55,14 @@ template <class Format>
 constexpr int kZeroCode = Format::kZero + (Format::kBits == 8 && kUnsignedBytes ? 128 : 0);
 
 template <class Format>
-using FormOf = Form < kUnsignedBytes || kBytes == 16 ? 8
-                                                     : Format::kBits<4 ? 4 : Format::kBits, Format::kSplit,
-                                                                     Format::kZero       ? Zero::Scaled
-                                                                     : kZeroCode<Format> ? Zero::Whole
-                                                                                         : Zero::None,
-                                                                     Format::kOffsets>;
+using FormOf = Form<kUnsignedBytes || kBytes == 16 ? 8
+                    : Format::kBits < 4            ? 4
+                                                   : Format::kBits,
+                    Format::kSplit,
+                    Format::kZero       ? Zero::Scaled
+                    : kZeroCode<Format> ? Zero::Whole
+                                        : Zero::None,
+                    Format::kOffsets>;
 
 template <class Format>
 using Part = typename FormOf<Format>::Part;
@@ -90,24 +92,42 @@ struct Order {
 template <class Format>
 constexpr Order<Format> kOrder;
 
-// Returns the block's scale, which is NaN if any input is not finite. `total` is the codes' sum.
-MTP_INLINE float quantize_block(const float* x, uint8_t* out, float& total) {
+// Up to kLanes blocks of 32 activations in 8 bits, and zeros after them.
+struct QuantizedBlocks {
+  alignas(kBytes) uint8_t codes[32 * kLanes];
+  float scales[kLanes];    // NaN if an input is not finite
+  int32_t totals[kLanes];  // of each block's codes
+};
+
+// `left` is the number of activations from x on.
+void quantize_blocks(const float* x, int left, QuantizedBlocks& out) {
   typedef uint8_t Narrow __attribute__((vector_size(kLanes)));
-  Floats top{}, poison{};
-  for (int i = 0; i < 32; i += kLanes) {
-    const Floats value = load<Floats>(x + i);
-    top = larger(top, (Floats)((Ints)value & 0x7fffffff));
-    poison += value - value;
+  auto most = [](Words a, Words b) MTP_LAMBDA { return a > b ? a : b; };  // of sizes, among which NaN is the largest
+  const int blocks = left / 32 < kLanes ? left / 32 : kLanes;
+  Words each[kLanes];
+  for (int block = 0; block < kLanes; ++block) {
+    Words top{};
+    MTP_UNROLLED for (int i = 0; block < blocks && i < 32; i += kLanes) {
+      prefetch(x + 32 * block + i + kPrefetchBytes / sizeof(float));
+      top = most(top, load<Words>(x + 32 * block + i) & 0x7fffffff);
+    }
+    each[block] = top;
   }
-  const float size = largest(top), inverse = size > 1e-30f ? 127 / size : 0;
-  Floats whole{};
-  for (int i = 0; i < 32; i += kLanes) {
-    const Floats shifted = load<Floats>(x + i) * inverse + kRounder;
-    store(out + i, __builtin_convertvector((Words)shifted, Narrow));
-    whole += shifted - kRounder;
+  const Floats sizes = (Floats)combine_each(each, most);
+  float inverses[kLanes];
+  store(inverses, choose(sizes > 1e-30f, 127 / sizes, Floats{}));
+  store(out.scales, sizes / 127 + (sizes - sizes));
+  for (int block = 0; block < kLanes; ++block) {
+    Words total{};
+    MTP_UNROLLED for (int i = 0; i < 32; i += kLanes) {
+      const Floats some = block < blocks ? load<Floats>(x + 32 * block + i) : Floats{};
+      const Words codes = (Words)(some * inverses[block] + kRounder) - (Words)splat(kRounder);
+      store(out.codes + 32 * block + i, __builtin_convertvector(codes, Narrow));
+      total += codes;
+    }
+    each[block] = total;
   }
-  total = sum(whole);
-  return size / 127 + sum(poison);
+  store(out.totals, combine_each(each, [](Words a, Words b) MTP_LAMBDA { return a + b; }));
 }
 
 template <class Format>
@@ -118,18 +138,19 @@ void quantize_as(const Matrix& w, const float* x, uint8_t* out) {
   if (Format::kOffsets) __builtin_memset(sums, 0, count * kBytes * Format::kOffsetsInGroup);
   for (int part = 0; part < count; ++part) {
     const int first = part * 32 * kLanes;
-    uint8_t codes[32 * kLanes] = {};
-    float scales[kLanes] = {};
-    for (int block = 0; block < kLanes && first + 32 * block < w.columns; ++block) {
-      float total;
-      scales[block] = quantize_block(x + first + 32 * block, codes + 32 * block, total);
+    QuantizedBlocks blocks;
+    quantize_blocks(x + first, w.columns - first, blocks);
+    const uint8_t* codes = blocks.codes;
+    const float* scales = blocks.scales;
+    for (int block = 0; Format::kOffsets && block < kLanes && first + 32 * block < w.columns; ++block) {
+      const float total = float(blocks.totals[block]);
       const int group = (first + 32 * block) >> group_shift;
       if constexpr (Format::kOffsetsInGroup == 2) {
         int front = 0;
         for (int i = 0; i < 16; ++i) front += int8_t(codes[32 * block + i]);
         sums[Format::offset_place(2 * group)] = front * scales[block];
         sums[Format::offset_place(2 * group + 1)] = (total - front) * scales[block];
-      } else if constexpr (Format::kOffsets) {
+      } else {
         sums[Format::offset_place(group)] += total * scales[block];
       }
     }

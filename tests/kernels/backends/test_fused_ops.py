@@ -46,7 +46,7 @@ def test_gated_delta_through_prefill_and_rollbacks(ops, tiled, key_size, value_s
         state = ops.gated_delta_state(
             ops.gated_delta_layer(GatedDeltaSpec(2, 6, key_size, value_size, tiled, 1e-6, *constants))
         )
-        for rows, kept in [(1, None), (9, None), (4, 2), (3, 0), (1, 1), (5, 5), (2, None), (3, 1)]:
+        for rows, kept in [(1, None), (9, None), (4, 2), (3, 0), (1, 1), (5, 5), (2, None), (11, 10), (3, 1)]:
             sizes = {"qkv": channels, "z": 6 * value_size, "a": 6, "b": 6}
             inputs = {name: ops.activations(noise(rng, rows, size)) for name, size in sizes.items()}
             yield ops.read_floats(ops.gated_delta(state, **inputs, speculative=kept is not None))

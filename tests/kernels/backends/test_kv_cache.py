@@ -1,6 +1,7 @@
 """Packed KV caches against NumPy and the gguf package, and copies that share their pages."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -21,9 +22,9 @@ def ops(request):
     return make_ops("mlx", "float32") if request.param == "mlx" else NativeOps("float32", 2, False, request.param)
 
 
-def new_cache(ops, stored, size):
+def new_cache(ops, stored, size, **changes):
     spec = AttentionSpec(6, 2, size, False, False, 1e-6, None, None, np.float32([0.5, 0.01]), stored)
-    return ops.kv_cache(ops.attention_layer(spec))
+    return ops.kv_cache(ops.attention_layer(replace(spec, **changes)))
 
 
 def attend(ops, cache, rng, size, rows, queries):
@@ -53,20 +54,50 @@ def test_attention_reads_what_the_type_keeps(ops, stored, size):
 
 
 @pytest.mark.parametrize("simd", simd_targets())
-@pytest.mark.parametrize("name", ["q8_0", "q4_0", "q4_0r"])
-@pytest.mark.parametrize("size", [32, 256])
-def test_integer_scores_are_near_the_float_ones_and_batch_invariant(simd, name, size):
+@pytest.mark.parametrize(
+    ("stored", "size", "heads", "window"),
+    [
+        ("q8_0/q8_0", 256, 16, 0),
+        ("q4_0/q4_0", 32, 2, 0),
+        ("q4_0r/q4_0r", 256, 6, 0),
+        ("q8_0/q4_0", 96, 22, 270),
+        ("q4_0/float16", 544, 6, 0),
+        ("float16/q8_0", 64, 10, 21),
+    ],
+)
+def test_integer_attention_is_near_the_float_one_and_batch_invariant(simd, stored, size, heads, window):
     rng = np.random.default_rng(0)
-    k, v, q = (rng.standard_normal((300, heads * size), np.float32) for heads in (2, 2, 6))
+    k, v, q = (rng.standard_normal((300, count * size), np.float32) for count in (2, 2, heads))
+    v *= np.exp(rng.standard_normal((300, 1), np.float32))
 
     def outputs(quantize, *ends):
         ops = NativeOps("float32", 2, quantize, simd)
-        cache, rows = new_cache(ops, KvTypes(name, name), size), map(slice, (0, *ends), ends)
+        cache = new_cache(ops, KvTypes(*stored.split("/")), size, heads=heads, window=window)
+        rows = map(slice, (0, *ends), ends)
         return np.concatenate([ops.attention(cache, q=q[some], k=k[some], v=v[some]) for some in rows])
 
     whole = outputs(True, 300)
-    assert 1e-4 < relative_error(whole, outputs(False, 300)) < 0.01
+    assert 1e-5 < relative_error(whole, outputs(False, 300)) < (1e-3 if stored.startswith("float") else 0.01)
     assert np.array_equal(whole, outputs(True, 1, 2, 4, 7, 254, 255, 257, 258, 299, 300))
+
+
+@pytest.mark.parametrize("simd", simd_targets())
+@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+def test_integer_attention_holds_a_page_of_the_largest_codes(simd, name):
+    ops, ones = NativeOps("float32", 1, True, simd), np.ones((256, 64), np.float32)
+    cache, query = new_cache(ops, KvTypes(name, name), 32), np.zeros((1, 192), np.float32)
+    np.testing.assert_allclose(ops.attention(cache, q=query, k=ones, v=-3 * ones), -3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("simd", simd_targets())
+@pytest.mark.parametrize("spoiled", ["q", "k", "v"])
+def test_integer_attention_does_not_hide_an_overflow(simd, spoiled):
+    ops, rng = NativeOps("float32", 1, True, simd), np.random.default_rng(0)
+    rows = {name: rng.standard_normal((9, width), np.float32) for name, width in (("q", 192), ("k", 64), ("v", 64))}
+    rows[spoiled][5, 20] = np.inf
+    finite = np.isfinite(ops.attention(new_cache(ops, KvTypes("q8_0", "q8_0"), 32), **rows)).all(axis=1)
+    assert finite[:5].all()
+    assert not finite[5]
 
 
 def test_rotation_helps_q4_0_with_outliers():
