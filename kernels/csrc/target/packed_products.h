@@ -21,8 +21,24 @@ struct Unpacked {
   Bytes held[8];
   Floats scale[Form::kHalves];
 
+  template <class Format>
+  static MTP_INLINE Unpacked from(const Held<Format>& packed) {
+    Unpacked made;
+    MTP_UNROLLED for (int v = 0; v < 8; ++v) made.held[v] = packed.codes(v);
+    MTP_UNROLLED for (int half = 0; half < Form::kHalves; ++half) made.scale[half] = packed.scale[half];
+    return made;
+  }
+
   MTP_INLINE Bytes codes(int v) const { return held[v]; }
 };
+
+// Calls body(input, row). Whichever are fewer can stay in registers while the others pass.
+template <int Inputs, int Rows, class Body>
+MTP_INLINE void for_pairs(Body&& body) {
+  unroll<Inputs * Rows>([&](auto pair) MTP_LAMBDA {
+    Rows < Inputs ? body(pair.value / Rows, pair.value % Rows) : body(pair.value % Inputs, pair.value / Inputs);
+  });
+}
 
 // Adds one part's products to totals[input][row].
 template <class Form, class Weights, int Rows, int Inputs>
@@ -30,29 +46,29 @@ MTP_INLINE void add_part(const Weights* w, const typename Form::Part* const* x, 
                          Floats (&totals)[Inputs][Rows]) {
   MTP_UNROLLED for (int half = 0; half < Form::kHalves; ++half) {
     Dot dots[Inputs][Rows];
-    MTP_UNROLLED for (int pair = 0; pair < Inputs * Rows; ++pair) {
-      Dot& dot = dots[pair / Rows][pair % Rows] = Dot{};
-      if constexpr (Form::kZero == Zero::Whole) dot.total = x[pair / Rows][part].zero[half];
-    }
+    for_pairs<Inputs, Rows>([&](int i, int r) MTP_LAMBDA {
+      dots[i][r] = Dot{};
+      if constexpr (Form::kZero == Zero::Whole) dots[i][r].total = x[i][part].zero[half];
+    });
     MTP_UNROLLED for (int step = 0; step < Form::kSteps; ++step) {
       const int v = half * Form::kSteps + step;
-      Bytes codes[Rows];
-      MTP_UNROLLED for (int pair = 0; pair < Inputs * Rows; ++pair) {
-        // Whichever are fewer stay in registers while the others pass.
-        const int r = Rows < Inputs ? pair % Rows : pair / Inputs, i = Rows < Inputs ? pair / Rows : pair % Inputs;
+      Bytes codes[Rows], inputs[Inputs];
+      for_pairs<Inputs, Rows>([&](int i, int r) MTP_LAMBDA {
         if (i == 0) codes[r] = w[r].codes(v);
-        add_products<Form::kBits, Form::kSteps>(dots[i][r], step, codes[r], x[i][part].codes[v]);
-      }
+        if (r == 0) inputs[i] = x[i][part].codes[v];
+        if (kFewRegisters && i == 0 && Inputs > 1) keep_in_register(codes[r]);
+        if (kFewRegisters && r == 0 && Rows > 1) keep_in_register(inputs[i]);
+        add_products<Form::kBits, Form::kSteps>(dots[i][r], step, codes[r], inputs[i]);
+      });
     }
-    MTP_UNROLLED for (int pair = 0; pair < Inputs * Rows; ++pair) {
-      const int i = pair / Rows, r = pair % Rows;
+    for_pairs<Inputs, Rows>([&](int i, int r) MTP_LAMBDA {
       Floats scaled = __builtin_convertvector(dots[i][r].total, Floats);
       if constexpr (Form::kZero == Zero::Scaled)
         scaled = fma(scaled, x[i][part].scale[half], (Floats)x[i][part].zero[half]);
       else
         scaled *= x[i][part].scale[half];
       totals[i][r] = fma(scaled, w[r].scale[half], totals[i][r]);
-    }
+    });
   }
 }
 
@@ -144,7 +160,12 @@ __attribute__((noinline)) void multiply_directly(const Matrix& w, int64_t begin,
       }
       if (row < rows) {
         auto add = [&](int part, const Held<Format>* held) MTP_LAMBDA {
-          for (int t = 0; t < turns; ++t) add_part<Form>(held, x + t, part, totals[t]);
+          if constexpr (Together) {
+            add_part<Form>(held, x, part, totals[0]);
+          } else {
+            const Unpacked<Form> ready = Unpacked<Form>::from(*held);
+            for (int t = 0; t < turns; ++t) add_part<Form>(&ready, x + t, part, totals[t]);
+          }
         };
         unpacker.template rows<Rows>(row, ahead, add, pairs);
         if constexpr (kCanPair) {

@@ -3,7 +3,7 @@
 
 constexpr int kPanelBytes = 160 << 10;  // it is on the stack, of which a thread on macOS has 512 KB
 constexpr int kPanelRows = 32;          // at most
-constexpr int kInputBytes = 24 << 10;   // of inputs that stay in the L1 cache while a panel passes
+constexpr int kInputBytes = (kFewRegisters ? 16 : 24) << 10;  // of inputs that stay in the L1 cache while a panel passes
 
 // Unpacked weights, four rows at a time: those rows' first parts, their second ones..., then each row's offsets.
 template <class Form>
@@ -51,8 +51,9 @@ MTP_INLINE void multiply_tile(const Panel<Form>& panel, int first, int rows, con
                                    MTP_LAMBDA { totals[n.value / kRowsAtOnce][n.value % kRowsAtOnce] = Floats{}; });
   const Unpacked<Form>* w = panel.codes(first);
   int part = 0;
+  if (kFewRegisters) lookahead.advance();
   do {
-    lookahead.advance();
+    if (!kFewRegisters) lookahead.advance();
     add_part<Form>(w + part * kRowsAtOnce, x, part, totals);
   } while (++part < panel.parts);
   add_offsets<Form>(panel.offsets(first), panel.offset_count, panel.offset_stride(), x, panel.parts, totals);
@@ -71,7 +72,7 @@ __attribute__((noinline)) bool multiply_in_panels(const Matrix& w, int64_t begin
   const int tiles_fit = kInputBytes / (kPackedTileInputs * panel.parts * int(sizeof(typename Form::Part)));
   const int block = count <= 16 ? count : kPackedTileInputs * (tiles_fit ? tiles_fit : 1);
   const int most = count <= block ? kRowsAtOnce : fit < kPanelRows ? fit : kPanelRows;
-  const int steps = (count + kPackedTileInputs - 1) / kPackedTileInputs * panel.parts;
+  const int steps = (count + kPackedTileInputs - 1) / kPackedTileInputs * (kFewRegisters ? 1 : panel.parts);
   // Unpacking takes about as long as four inputs do, and asks for its share of the bytes itself.
   const int step = int(kRowsAtOnce * w.row_bytes * count / (count + 4) / steps) + 1;
   for (int64_t start = begin; start < end; start += most) {

@@ -21,7 +21,7 @@ void multiply_quantized(const Matrix& w, int64_t begin, int64_t end, const void*
       for (int i = 0; begin < end && i < count; ++i) multiply_directly<Format, 1>(w, begin, end, x + i, out + i, 1);
       return;
     }
-    if constexpr (kMostDirect > 1 && kMostDirect < kFewInputs) {
+    if constexpr (!kFewRegisters && kMostDirect > 1 && kMostDirect < kFewInputs) {
       if (count <= kFewInputs) return multiply_directly<Format, 0>(w, begin, end, x, out, count);
     }
     const int offset_count = offsets_in_row<Format>(w);

@@ -2,6 +2,7 @@
 #pragma once
 
 constexpr int kRowsAtOnce = 4;
+constexpr bool kFewRegisters = kBytes == 32;  // AVX2 has 16, and the others 32
 constexpr int kPrefetchBytes = 4096;  // hardware prefetchers stop at each page's end
 
 MTP_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
