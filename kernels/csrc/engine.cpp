@@ -63,7 +63,7 @@ void Engine::run_part(const Product& p, int64_t begin, int64_t end) const {
 
 void Engine::run(const std::vector<Product>& products) {
   // A task is a short run of weight rows, to share them out evenly. Several are taken at once, and read faster as one.
-  constexpr int kTaskBytes = 32 << 10, kTasksAtOnce = 8;
+  constexpr int kTaskBytes = 32 << 10, kTasksAtOnce = 32;
   int64_t* task_rows = arena.take<int64_t>(products.size());
   int64_t* ends = arena.take<int64_t>(products.size());
   int64_t tasks = 0;
@@ -79,8 +79,8 @@ void Engine::run(const std::vector<Product>& products) {
     while (task < last) {
       const size_t i = std::upper_bound(ends, ends + products.size(), task) - ends;
       const Product& p = products[i];
-      // Floats are read again from the L2 cache for each few inputs.
-      const int64_t fit = (p.count > kManyRows ? 160 << 10 : 320 << 10) / (task_rows[i] * p.weight->row_bytes);
+      // A prompt's floats are read again from the L2 cache for each few inputs.
+      const int64_t fit = p.count > kManyRows ? (160 << 10) / (task_rows[i] * p.weight->row_bytes) : kTasksAtOnce;
       const int64_t some = std::min({last - task, ends[i] - task, std::max<int64_t>(fit, 1)});
       const int64_t begin = (task - (i ? ends[i - 1] : 0)) * task_rows[i];
       run_part(p, begin, std::min(begin + some * task_rows[i], p.weight->rows));

@@ -177,13 +177,15 @@ struct Affine : FormatDefaults {
 };
 
 // The rest are GGUF's, as are those in the files beside this. Q4_0: a scale, then 16 bytes of nibbles.
-struct Q4_0 : FormatDefaults {
-  static constexpr int kBits = 4, kParcelBytes = 18, kUnitBytes = kParcels * 18, kZero = 8, kMostDirect = 8;
-  static constexpr bool kScaleInBlock = true, kSharesInputs = true, kPairsTails = kLanes == kParcels;
+#ifdef MTP_LAYER_AVX2
+#include "block_pairs.h"
+#else
+struct ScaledNibbles : FormatDefaults {
+  static constexpr int kParcelBytes = 18;
   static constexpr int parcel(int lane) { return paired_parcel(lane); }  // a stride of whole words loads faster
   template <int First>
   static MTP_INLINE void scales(const uint8_t* unit, Floats* out, float*) {
-    out[0] = gather_f16<Q4_0>(unit + First * kParcelBytes);
+    out[0] = gather_f16<ScaledNibbles>(unit + First * kParcelBytes);
   }
   template <int First>
   static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out) {
@@ -194,6 +196,12 @@ struct Q4_0 : FormatDefaults {
     hold_nibbles(out,
                  [&](int s) MTP_LAMBDA { return load_pieces<36>((s < 2 ? one : other) + 18 * parcel(s % 2) + 2); });
   }
+};
+#endif
+
+struct Q4_0 : ScaledNibbles {
+  static constexpr int kBits = 4, kParcelBytes = 18, kUnitBytes = kParcels * 18, kZero = 8, kMostDirect = 8;
+  static constexpr bool kScaleInBlock = true, kSharesInputs = true, kPairsTails = kLanes == kParcels;
   static MTP_INLINE Bytes codes(const Bytes* held, int v) { return held_nibbles(held, v); }
 };
 

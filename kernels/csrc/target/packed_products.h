@@ -190,3 +190,27 @@ int64_t whole_fours(const Matrix& w, int64_t begin, int64_t end) {
   while (end > begin && (w.rows - end + 1) * w.row_bytes < reach_of<Format>(w)) end -= kRowsAtOnce;
   return end;
 }
+
+// One input meets four quarters of the rows side by side. Returns the first row that is left.
+template <class Format>
+__attribute__((noinline)) int64_t multiply_in_turns(const Matrix& w, int64_t begin, int64_t end, const void* input,
+                                                    float* out) {
+  using Form = FormOf<Format>;
+  const Part<Format>* x = static_cast<const Part<Format>*>(input);
+  Workspace<Format> space;
+  Unpacker<Format> unpacker(w, space);
+  const int64_t quarter = (whole_fours<Format>(w, begin, end) - begin) / kRowsAtOnce;
+  for (int64_t first = begin; first < begin + quarter; ++first) {
+    unpacker.start(first, kRowsAtOnce, quarter);
+    Floats totals[kRowsAtOnce][1][1], by_row[kRowsAtOnce];
+    MTP_UNROLLED for (auto& total : totals) total[0][0] = Floats{};
+    unpacker.in_turns([&](int row, const Held<Format>& held, int part)
+                          MTP_LAMBDA { add_part<Form>(&held, &x, part, totals[row]); });
+    MTP_UNROLLED for (int row = 0; row < kRowsAtOnce; ++row) {
+      add_offsets<Form>(unpacker.offsets(row), unpacker.offset_count, 0, &x, unpacker.parts, totals[row]);
+      by_row[row] = totals[row][0][0];
+    }
+    store_sums(by_row, kRowsAtOnce, out + first, quarter);
+  }
+  return begin + kRowsAtOnce * quarter;
+}

@@ -12,6 +12,9 @@ void multiply_quantized(const Matrix& w, int64_t begin, int64_t end, const void*
         constexpr int kShared = kInputs == 1 ? Format::kRowsForOne : Format::kSharesInputs && kInputs <= 4 ? 2 : 1;
         constexpr int kRows = kShared < kDirectRows ? kShared : kDirectRows;
         if (count != kInputs) return;
+        if constexpr (kFewRegisters && kInputs == 1 && kMostDirect > 1) {
+          if (likes_turns()) begin = multiply_in_turns<Format>(w, begin, end, x[0], out[0]);
+        }
         if (kRows > 1 && kInputs == 1 && !kFetchesFar) return;  // sharing one input was timed only on AMD
         const int64_t stop = kRows > 1 ? whole_fours<Format>(w, begin, end) : end;
         multiply_directly<Format, kInputs, kRows>(w, begin, stop, x, out, count);

@@ -155,7 +155,7 @@ uint64_t read_all(const uint8_t* data, size_t bytes) {
   const size_t share = bytes / (places * kTurn) * kTurn;
   for (size_t at = 0; at < share; at += kTurn) {
     for (const uint8_t* p = data + at; p < data + places * share; p += share) {
-      prefetch_streams<1, kTurn>(p + stream_ahead(), 0);
+      if (!likes_turns()) prefetch_streams<1, kTurn>(p + stream_ahead(), 0);
       unroll<kTurn, kBytes>([&](auto i) MTP_LAMBDA { total ^= load<Longs>(p + i.value); });
     }
   }

@@ -3,7 +3,7 @@
 
 constexpr int kRowsAtOnce = 4;
 constexpr bool kFewRegisters = kBytes == 32;  // AVX2 has 16, and the others 32
-constexpr int kPrefetchBytes = 4096;  // hardware prefetchers stop at each page's end
+constexpr int kPrefetchBytes = 4096;          // hardware prefetchers stop at each page's end
 
 MTP_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
@@ -33,6 +33,10 @@ constexpr int kStreams = 4, kStreamAhead = 1152;
 
 // Where kFetchesFar, streams are asked for further ahead, and packed rows are read as one.
 constexpr int kFarStreamAhead = 2304, kFarAhead = 7168;
+
+// AMD's cores before AVX-512 do better still if four streams take short turns, which their own prefetcher follows.
+constexpr int kTurnAhead = 768;
+MTP_INLINE bool likes_turns() { return kFewRegisters && kFetchesFar; }
 
 // Asks for Size bytes at each of Places that are `apart`, in the way that suits this CPU.
 template <int Places, int Size = 64>

@@ -85,8 +85,13 @@ struct Order {
   }
   const uint16_t* of_part(int part) const { return weight + part * kPart % kUnit; }
 
-  // Bytes that stay together.
-  static constexpr int kRun = Format::weight(0, 3) == Format::weight(0, 0) + 3 ? 4 : 1;
+  static constexpr bool stay_together(int bytes) {
+    for (int at = 0; at < kUnit; ++at) {
+      if (Format::weight(at / 32, at % 32) != Format::weight(at / 32, at % 32 - at % bytes) + at % bytes) return false;
+    }
+    return true;
+  }
+  static constexpr int kRun = stay_together(4) ? 4 : stay_together(2) ? 2 : 1;
 };
 
 template <class Format>
@@ -274,6 +279,25 @@ class Unpacker {
       });
       unit += Format::kUnitBytes, wanted += pace;
     } while (part < parts - left);
+  }
+
+  // Calls body(row, Held, part) for all four rows, which take turns of a unit. They must need no padded copy.
+  template <class Body>
+  MTP_INLINE void in_turns(Body&& body) {
+    const uint8_t* units = first_;
+    for (int part = 0; part < parts; part += kParcels / kLanes, units += Format::kUnitBytes) {
+      for (int row = 0; row < kRowsAtOnce; ++row) {
+        const uint8_t* unit = units + row * step_;
+        MTP_UNROLLED for (int at = 0; at < Format::kUnitBytes; at += 64) __builtin_prefetch(unit + kTurnAhead + at);
+        unroll<kParcels, kLanes>([&](auto first) MTP_LAMBDA {
+          const int own = part + first.value / kLanes;
+          if (first.value && own >= parts) return;
+          Held<Format> held;
+          unpack<decltype(first)::value>(unit, scales(row), own, held);
+          body(row, held, own);
+        });
+      }
+    }
   }
 
   // The last parts of that row and the next as one, if each is at most half full. See `unpack_halves`.
