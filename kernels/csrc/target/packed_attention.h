@@ -68,20 +68,29 @@ void score_packed(KvType type, const uint8_t* keys, int groups, int size, const 
   });
 }
 
-// One block of each row of values. A weight times its row's scale is rounded to a whole number of `step`s, in 16 bits,
-// so that the sums over a page are exact in 32. Rows t and t + kLanes of each 2 * kLanes are multiplied as a pair.
+// One block of each row of values, in 16 bits. A weight times its row's scale is rounded to a whole number of `step`s,
+// also in 16 bits, so that the sums over a page are exact in 32. Rows t and t + kLanes of each 2 * kLanes are a pair.
+template <class Format>
 struct ValueBlocks {
-  static constexpr int kMostSteps = 32767;
-  const uint8_t* codes[kKvPage];
+  static constexpr int kMostSteps = 32767, kVectors = kKvBlock / kLanes;
+  // Vectors 2n and 2n + 1 are q8_0's even and odd columns from 2n * kLanes, or q4_0's from n * kLanes and 16 further.
+  Shorts codes[kVectors / 2][kKvPage / 2][2];
   alignas(kBytes) float steps[kKvPage];  // in each row's scale
   float step;
   int count, padded;
 
-  ValueBlocks(const uint8_t* const* rows, int row_count, int offset)
-      : count(row_count), padded((count + 2 * kLanes - 1) / (2 * kLanes) * 2 * kLanes) {
+  // `rows` goes on to the `padded`th, with any that can be read.
+  ValueBlocks(const uint8_t* const* rows, int row_count, int padded_count, int offset, Lookahead& lookahead)
+      : count(row_count), padded(padded_count) {
     uint16_t halves[kKvPage];
-    for (int t = 0; t < count; ++t) halves[t] = load<uint16_t>(rows[t] + offset), codes[t] = rows[t] + offset + 2;
-    for (int t = count; t < padded; ++t) halves[t] = 0, codes[t] = codes[0];
+    for (int first = 0; first < padded_count; first += 2 * kLanes) {
+      lookahead.advance();
+      for (int t = first; t < first + kLanes; ++t) {
+        const uint8_t *one = rows[t] + offset, *other = rows[t + kLanes] + offset;
+        halves[t] = load<uint16_t>(one), halves[t + kLanes] = load<uint16_t>(other);
+        MTP_UNROLLED for (int n = 0; n < kVectors / 2; ++n) unpack(one + 2, other + 2, n, codes[n][t - first / 2]);
+      }
+    }
     Floats top{}, poison{};
     for (int t = 0; t < padded; t += kLanes) {
       const Floats scales = load_f16(halves + t);
@@ -93,63 +102,74 @@ struct ValueBlocks {
     for (int t = 0; t < padded; t += kLanes) store(steps + t, load_f16(halves + t) * inverse);
   }
 
+  static MTP_INLINE void unpack(const uint8_t* one, const uint8_t* other, int n, Shorts* out) {
+    typedef int16_t Signed __attribute__((vector_size(kBytes)));
+    if constexpr (Format::kBits == 8) {
+      const Shorts both = side_by_side(load_shorts(one + 2 * n * kLanes), load_shorts(other + 2 * n * kLanes));
+      out[0] = (Shorts)((Signed)(both << 8) >> 8), out[1] = (Shorts)((Signed)both >> 8);
+    } else {
+      const Shorts both = side_by_side(load_bytes(one + n * kLanes), load_bytes(other + n * kLanes));
+      out[0] = (both & 15) - 8, out[1] = (both >> 4) - 8;
+    }
+  }
+
   MTP_INLINE void round_weights(const float* weights, uint32_t* pairs) const {
-    auto whole = [&](int t) MTP_LAMBDA {
-      const Floats some = t < count ? widen_some(weights + t, count - t) : Floats{};
-      return (Words)fma(some, load<Floats>(steps + t), splat(kRounder));
+    auto put = [&](int t, Floats one, Floats other) MTP_LAMBDA {
+      const Words low = (Words)fma(one, load<Floats>(steps + t), splat(kRounder));
+      const Words high = (Words)fma(other, load<Floats>(steps + t + kLanes), splat(kRounder));
+      store(pairs + t / 2, (low & 0xffff) | high << 16);
     };
-    for (int t = 0; t < padded; t += 2 * kLanes) store(pairs + t / 2, (whole(t) & 0xffff) | whole(t + kLanes) << 16);
+    auto last = [&](int t) MTP_LAMBDA { return t < count ? widen_some(weights + t, count - t) : Floats{}; };
+    const int whole = count - count % (2 * kLanes);
+    for (int t = 0; t < whole; t += 2 * kLanes) put(t, load<Floats>(weights + t), load<Floats>(weights + t + kLanes));
+    if (whole < count) put(whole, last(whole), last(whole + kLanes));
   }
 };
 
 template <class Format, int Heads>
-void mix_block(const ValueBlocks& values, const float* weights, float* out, int out_stride, Lookahead& lookahead) {
-  typedef int16_t Signed __attribute__((vector_size(kBytes)));
+void mix_block(const ValueBlocks<Format>& values, const float* weights, float* out, int out_stride, Lookahead& ahead) {
   uint32_t pairs[Heads][kKvPage / 2];
   for (int h = 0; h < Heads; ++h) values.round_weights(weights + h * kKvPage, pairs[h]);
-  Lookahead ahead = lookahead;
   for (int at = 0; at < kKvBlock / 2; at += kLanes) {
-    // These are q8_0's even and odd columns from 2 * at, or q4_0's from `at` and from 16 further.
     Ints totals[Heads][2];
-    MTP_UNROLLED for (int h = 0; h < Heads; ++h) totals[h][0] = totals[h][1] = Ints{};
-    for (int pair = 0; pair < values.padded / 2; ++pair) {
+    unroll<Heads>([&](auto h) MTP_LAMBDA { totals[h.value][0] = totals[h.value][1] = Ints{}; });
+    for (int first = 0; first < values.padded / 2; first += kLanes) {
       ahead.advance();
-      const uint8_t* const* rows = values.codes + pair + (pair & -kLanes);
-      Shorts codes[2];
-      if constexpr (Format::kBits == 8) {
-        const Shorts both = side_by_side(load_shorts(rows[0] + 2 * at), load_shorts(rows[kLanes] + 2 * at));
-        codes[0] = (Shorts)((Signed)(both << 8) >> 8), codes[1] = (Shorts)((Signed)both >> 8);
-      } else {
-        const Shorts both = side_by_side(load_bytes(rows[0] + at), load_bytes(rows[kLanes] + at));
-        codes[0] = (both & 15) - 8, codes[1] = (both >> 4) - 8;
-      }
-      MTP_UNROLLED for (int n = 0; n < 2 * Heads; ++n) {
-        totals[n / 2][n % 2] = add_weighted(totals[n / 2][n % 2], codes[n % 2], pairs[n / 2][pair]);
+      _Pragma("GCC unroll 2") for (int pair = first; pair < first + kLanes; ++pair) {
+        Shorts codes[2] = {values.codes[at / kLanes][pair][0], values.codes[at / kLanes][pair][1]};
+        keep_in_register(codes[0]), keep_in_register(codes[1]);
+        unroll<2 * Heads>([&](auto n) MTP_LAMBDA {
+          Ints& total = totals[n.value / 2][n.value % 2];
+          total = add_weighted(total, codes[n.value % 2], pairs[n.value / 2][pair]);
+          keep_in_register(total);
+        });
       }
     }
-    MTP_UNROLLED for (int h = 0; h < Heads; ++h) {
+    unroll<Heads>([&](auto h) MTP_LAMBDA {
       auto put = [&](int column, Words total)
-                     MTP_LAMBDA { store(out + h * out_stride + column, to_floats(total) * values.step); };
-      const Words a = (Words)totals[h][0], b = (Words)totals[h][1];
+                     MTP_LAMBDA { store(out + h.value * out_stride + column, to_floats(total) * values.step); };
+      const Words a = (Words)totals[h.value][0], b = (Words)totals[h.value][1];
       if constexpr (Format::kBits == 8) {
         put(2 * at, permuted(a, b, [](int lane) { return lane % 2 * kLanes + lane / 2; }));
         put(2 * at + kLanes, permuted(a, b, [](int lane) { return lane % 2 * kLanes + (kLanes + lane) / 2; }));
       } else {
         put(at, a), put(at + kKvBlock / 2, b);
       }
-    }
+    });
   }
-  lookahead = ahead;
 }
 
 void mix_packed(KvType type, const uint8_t* const* rows, int count, int size, const float* weights, float* out,
                 int out_stride, int heads, Coming coming) {
-  const int batches = (heads + kHeadsAtOnce - 1) / kHeadsAtOnce;
-  Lookahead ahead = Lookahead::over(coming, batches * size / (2 * kLanes) * ((count + 1) / 2));
+  const int batches = (heads + kHeadsAtOnce - 1) / kHeadsAtOnce, runs = (count + 2 * kLanes - 1) / (2 * kLanes);
+  const int padded = runs * 2 * kLanes;
+  const uint8_t* all_rows[kKvPage];
+  for (int t = 0; t < padded; ++t) all_rows[t] = rows[t < count ? t : 0];
+  Lookahead ahead = Lookahead::over(coming, runs * (size / kKvBlock + batches * size / (2 * kLanes)));
   with_kv_blocks(type, [&](auto format) {
     using Format = decltype(format);
     for (int column = 0; column < size; column += kKvBlock) {
-      const ValueBlocks values(rows, count, column / kKvBlock * Format::kParcelBytes);
+      const ValueBlocks<Format> values(all_rows, count, padded, column / kKvBlock * Format::kParcelBytes, ahead);
       for_each_batch<kHeadsAtOnce>(heads, [&](auto some, int first) {
         mix_block<Format, decltype(some)::value>(values, weights + first * kKvPage, out + first * out_stride + column,
                                                  out_stride, ahead);
