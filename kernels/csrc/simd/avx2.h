@@ -80,14 +80,9 @@ MTP_INLINE Bytes low_halves(Bytes a, Bytes b) { return (Bytes)_mm256_unpacklo_ep
 MTP_INLINE Bytes high_halves(Bytes a, Bytes b) { return (Bytes)_mm256_unpackhi_epi64((__m256i)a, (__m256i)b); }
 
 template <int Entries, int Count>
-MTP_INLINE void look_up_shorts(const uint8_t* table, Shorts (&x)[Count]) {
-  uint16_t index[Count][16];
-  MTP_UNROLLED for (int i = 0; i < Count; ++i) store(index[i], x[i]);
-  asm("" : "+m"(index));  // loading each index is quicker than extracting it
-  MTP_UNROLLED for (int i = 0; i < Count; ++i) {
-    x[i] =
-        (Shorts)_mm256_set_m128i((__m128i)look_up_eight(table, index[i] + 8), (__m128i)look_up_eight(table, index[i]));
-  }
+MTP_INLINE void look_up_shorts(const uint8_t* table, const uint16_t* index, Shorts (&x)[Count]) {
+  auto piece = [&](int n) MTP_LAMBDA { return (__m128i)look_up_eight(table, index + 8 * n); };
+  MTP_UNROLLED for (int i = 0; i < Count; ++i) x[i] = (Shorts)_mm256_set_m128i(piece(2 * i + 1), piece(2 * i));
 }
 
 template <int K>

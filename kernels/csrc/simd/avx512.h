@@ -113,26 +113,24 @@ MTP_INLINE Bytes high_halves(Bytes a, Bytes b) { return (Bytes)_mm512_unpackhi_e
 // One permutation serves 64 entries, and the indices' higher bits choose among those. Past 512 entries, loading each
 // one is as quick, and quicker on a core that another thread shares.
 template <int Entries, int Count>
-MTP_INLINE void look_up_shorts(const uint8_t* table, Shorts (&x)[Count]) {
+MTP_INLINE void look_up_shorts(const uint8_t* table, const uint16_t* index, Shorts (&x)[Count]) {
   if constexpr (Entries == 64) {
     const __m512i low = load<__m512i>(table), high = load<__m512i>(table + kBytes);
-    MTP_UNROLLED for (Shorts& some : x) some = (Shorts)_mm512_permutex2var_epi16(low, (__m512i)some, high);
-  } else if constexpr (Entries > 512) {
-    uint16_t index[Count][32];
-    MTP_UNROLLED for (int i = 0; i < Count; ++i) store(index[i], x[i]);
-    asm("" : "+m"(index));  // loading each index is quicker than extracting it
     MTP_UNROLLED for (int i = 0; i < Count; ++i) {
-      auto piece = [&](int n) MTP_LAMBDA { return (__m128i)look_up_eight(table, index[i] + 8 * n); };
+      x[i] = (Shorts)_mm512_permutex2var_epi16(low, load<__m512i>(index + 32 * i), high);
+    }
+  } else if constexpr (Entries > 512) {
+    MTP_UNROLLED for (int i = 0; i < Count; ++i) {
+      auto piece = [&](int n) MTP_LAMBDA { return (__m128i)look_up_eight(table, index + 32 * i + 8 * n); };
       const __m512i front = _mm512_castsi256_si512(_mm256_set_m128i(piece(1), piece(0)));
       x[i] = (Shorts)_mm512_inserti64x4(front, _mm256_set_m128i(piece(3), piece(2)), 1);
     }
   } else {
     Shorts low[Count], high[Count];
-    MTP_UNROLLED for (int i = 0; i < Count; ++i) low[i] = high[i] = x[i];
-    look_up_shorts<Entries / 2>(table, low);
-    look_up_shorts<Entries / 2>(table + Entries, high);
+    look_up_shorts<Entries / 2>(table, index, low);
+    look_up_shorts<Entries / 2>(table + Entries, index, high);
     MTP_UNROLLED for (int i = 0; i < Count; ++i) {
-      const __mmask32 is_high = _mm512_test_epi16_mask((__m512i)x[i], _mm512_set1_epi16(Entries / 2));
+      const __mmask32 is_high = _mm512_test_epi16_mask(load<__m512i>(index + 32 * i), _mm512_set1_epi16(Entries / 2));
       x[i] = (Shorts)_mm512_mask_blend_epi16(is_high, (__m512i)low[i], (__m512i)high[i]);
     }
   }

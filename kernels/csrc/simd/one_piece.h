@@ -43,14 +43,10 @@ MTP_INLINE Floats look_up(const float* p, Ints index) {
   return Floats{p[index[0]], p[index[1]], p[index[2]], p[index[3]]};
 }
 
-// Each number in x becomes that entry of a table of 16-bit numbers.
+// x becomes those entries of a table of 16-bit numbers.
 template <int Entries, int Count>
-MTP_INLINE void look_up_shorts(const uint8_t* table, Shorts (&x)[Count]) {
-  MTP_UNROLLED for (Shorts& some : x) {
-    uint16_t index[8];
-    store(index, some);
-    some = look_up_eight(table, index);
-  }
+MTP_INLINE void look_up_shorts(const uint8_t* table, const uint16_t* index, Shorts (&x)[Count]) {
+  MTP_UNROLLED for (int i = 0; i < Count; ++i) x[i] = look_up_eight(table, index + 8 * i);
 }
 
 // Per piece: word K of a twice, then word K of b twice.

@@ -66,7 +66,7 @@ struct FormatDefaults {
   static constexpr bool kScaleInBlock = false;
   static constexpr bool kSplit = false;
   static constexpr int kOffsetsInGroup = 1;
-  static constexpr bool kGrid = false;          // `unpack` takes the matrix's codebook
+  static constexpr int kIndices = 0;            // of a part, into the matrix's codebook; see grid_formats.h
   static constexpr int kMostDirect = 1;         // input counts with a kernel of their own; each costs time to compile
   static constexpr bool kSharesInputs = false;  // two rows fit the registers beside a few inputs
   static constexpr int kRowsForOne = 2;         // that meet a lone input together; kDirectRows bounds both

@@ -4,6 +4,9 @@
 // Matrix::grid is the codebook in 16 bits an entry, and then 16 codes. An entry's weight i is in nibble 3 - i % 4, as
 // the number of its magnitude: of 3 bits, or of 2 with weights 4..7 above the others. With the sign as its top bit,
 // that nibble picks a code.
+//
+// `indices` stores a part's kIndices for `unpack`. A whole row's are stored first, so that no look-up waits for its
+// own.
 #pragma once
 
 // Four groups of 7 signs as 4 bytes, of which the top bits are left over.
@@ -28,7 +31,19 @@ MTP_INLINE Shorts byte_pair(Words x) {
 template <int BlockBytes, int Entries>
 struct Grid : FormatDefaults {
   static constexpr int kBits = 7, kZero = 64, kBlockBytes = BlockBytes, kUnitBytes = 2 * BlockBytes, kRowsForOne = 1;
-  static constexpr bool kGrid = true, kScaleInBlock = true;
+  static constexpr bool kScaleInBlock = true;
+  static constexpr int parcel(int lane) { return paired_parcel(lane); }
+
+  // Each parcel's first or second word, of the two that follow the factor.
+  template <int First, int Word>
+  static MTP_INLINE Words word_of_two(const uint8_t* unit) {
+    if constexpr (kPieces == 2) {
+      const uint8_t* words = unit + First / 8 * BlockBytes + 2;
+      return (Words)alternate_words<Word>(load<Bytes>(words), load<Bytes>(words + kBytes));
+    } else {
+      return Lanes<Grid, First>::template words<16>(unit + 2, [](int parcel) { return 2 * parcel + Word; });
+    }
+  }
 
   // Two vectors of codes, from four magnitudes and the low four signs in each 16 bits.
   static MTP_INLINE void put_codes(Shorts magnitudes, Shorts signs, const uint8_t* grid, Bytes* out) {
@@ -50,12 +65,19 @@ struct Grid : FormatDefaults {
 // Entries of 8 weights. Each half of a parcel has two.
 template <int BlockBytes, int Entries>
 struct GridOfEights : Grid<BlockBytes, Entries> {
+  static constexpr int kIndices = 4 * kLanes;
   static constexpr int weight(int parcel, int slot) {
     return 32 * parcel + slot / 16 * 16 + slot % 4 / 2 * 8 + slot / 8 % 2 * 4 + GridOfEights::among_four(slot);
   }
 
-  static MTP_INLINE void put_halves(Shorts (&entries)[2], const Shorts (&signs)[2], const uint8_t* grid, Bytes* out) {
-    look_up_shorts<Entries>(grid, entries);
+  static MTP_INLINE void put_indices(Shorts front, Shorts back, uint16_t* out) {
+    store(out, front), store(out + 2 * kLanes, back);
+  }
+
+  static MTP_INLINE void put_halves(const uint16_t* indices, const Shorts (&signs)[2], const uint8_t* grid,
+                                    Bytes* out) {
+    Shorts entries[2];
+    look_up_shorts<Entries>(grid, indices, entries);
     MTP_UNROLLED for (int half = 0; half < 2; ++half) {
       GridOfEights::put_codes(entries[half] & 0x3333, signs[half], grid, out + 4 * half);
       GridOfEights::put_codes(entries[half] >> 2 & 0x3333, signs[half] >> 4, grid, out + 4 * half + 2);
@@ -73,21 +95,20 @@ struct GridOfEights : Grid<BlockBytes, Entries> {
 
 // Per parcel: 4 indices, then a word of 28 signs under a 4-bit scale.
 struct IQ2_XXS : GridOfEights<66, 256> {
-  template <int First, int Word>
-  static MTP_INLINE Words word(const uint8_t* unit) {
-    return Lanes<IQ2_XXS, First>::template words<16>(unit + 2, [](int parcel) { return 2 * parcel + Word; });
+  template <int First>
+  static MTP_INLINE void indices(const uint8_t* unit, uint16_t* out) {
+    put_indices(byte_pair<0>(word_of_two<First, 0>(unit)), byte_pair<1>(word_of_two<First, 0>(unit)), out);
   }
 
   template <int First>
-  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid) {
-    const Words indices = word<First, 0>(unit), signs = with_parity(sevens_apart(word<First, 1>(unit)));
-    Shorts entries[2] = {byte_pair<0>(indices), byte_pair<1>(indices)};
-    put_halves(entries, {byte_pair<0>(signs), byte_pair<1>(signs)}, grid, out);
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid, const uint16_t* indices) {
+    const Words signs = with_parity(sevens_apart(word_of_two<First, 1>(unit)));
+    put_halves(indices, {byte_pair<0>(signs), byte_pair<1>(signs)}, grid, out);
   }
 
   template <int First>
   static MTP_INLINE void scales(const uint8_t* unit, Floats* out, float*) {
-    out[0] = scale(Lanes<IQ2_XXS, First>::factor(unit), 0.125f, word<First, 1>(unit) >> 28);
+    out[0] = scale(Lanes<IQ2_XXS, First>::factor(unit), 0.125f, word_of_two<First, 1>(unit) >> 28);
   }
 };
 
@@ -96,13 +117,15 @@ struct IQ2_XS : GridOfEights<74, 512> {
   static constexpr bool kSplit = true;
 
   template <int First>
-  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid) {
-    using In = Lanes<IQ2_XS, First>;
-    const Shorts front = (Shorts)In::template words<16>(unit + 2, [](int parcel) { return 2 * parcel; });
-    const Shorts back = (Shorts)In::template words<16>(unit + 2, [](int parcel) { return 2 * parcel + 1; });
+  static MTP_INLINE void indices(const uint8_t* unit, uint16_t* out) {
+    put_indices((Shorts)word_of_two<First, 0>(unit) & 511, (Shorts)word_of_two<First, 1>(unit) & 511, out);
+  }
+
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid, const uint16_t* indices) {
+    const Shorts front = (Shorts)word_of_two<First, 0>(unit), back = (Shorts)word_of_two<First, 1>(unit);
     const Shorts signs = (Shorts)with_parity((Words)(front >> 9 | (back >> 1 & 0x7f00)));
-    Shorts entries[2] = {front & 511, back & 511};
-    put_halves(entries, {signs, signs >> 8}, grid, out);
+    put_halves(indices, {signs, signs >> 8}, grid, out);
   }
 
   template <int First>
@@ -114,16 +137,21 @@ struct IQ2_XS : GridOfEights<74, 512> {
 // 32 indices, 32 bytes of signs, the indices' two top bits, then a 4-bit scale per 16.
 struct IQ2_S : GridOfEights<82, 1024> {
   static constexpr bool kSplit = true;
+  static constexpr int parcel(int lane) { return lane; }
 
   template <int First>
-  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid) {
+  static MTP_INLINE void indices(const uint8_t* unit, uint16_t* out) {
     using In = Lanes<IQ2_S, First>;
     const Words lows = In::template words<8>(unit + 2, [](int parcel) { return parcel; });
-    const Words signs = In::template words<8>(unit + 34, [](int parcel) { return parcel; });
     const Words top = In::bytes(unit + 66, [](int parcel, int c) { return c ? 128 : parcel; });
     const Shorts tops = (Shorts)(top << 8 | top << 22);
-    Shorts entries[2] = {byte_pair<0>(lows) | (tops & 0x300), byte_pair<1>(lows) | (tops >> 4 & 0x300)};
-    put_halves(entries, {byte_pair<0>(signs), byte_pair<1>(signs)}, grid, out);
+    put_indices(byte_pair<0>(lows) | (tops & 0x300), byte_pair<1>(lows) | (tops >> 4 & 0x300), out);
+  }
+
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid, const uint16_t* indices) {
+    const Words signs = Lanes<IQ2_S, First>::template words<8>(unit + 34, [](int parcel) { return parcel; });
+    put_halves(indices, {byte_pair<0>(signs), byte_pair<1>(signs)}, grid, out);
   }
 
   template <int First>
@@ -135,19 +163,24 @@ struct IQ2_S : GridOfEights<82, 1024> {
 // Entries of 4 weights, whose indices' low bytes follow the factor. Entries n and n + 4 share a lane.
 template <int BlockBytes, int Entries>
 struct GridOfFours : Grid<BlockBytes, Entries> {
+  static constexpr int kIndices = 8 * kLanes;
   static constexpr int weight(int parcel, int slot) {
     return 32 * parcel + slot % 4 / 2 * 16 + slot / 8 * 4 + GridOfFours::among_four(slot);
   }
 
   // Bit n of each 16 in `tops` is an index's ninth.
-  template <class In>
-  static MTP_INLINE void put_parcels(const uint8_t* unit, Shorts tops, Words signs, const uint8_t* grid, Bytes* out) {
-    const Words front = In::template words<16>(unit + 2, [](int parcel) { return 2 * parcel; });
-    const Words back = In::template words<16>(unit + 2, [](int parcel) { return 2 * parcel + 1; });
+  template <int First>
+  static MTP_INLINE void put_indices(const uint8_t* unit, Shorts tops, uint16_t* out) {
+    const Words front = GridOfFours::template word_of_two<First, 0>(unit);
+    const Words back = GridOfFours::template word_of_two<First, 1>(unit);
     const Shorts early = (Shorts)((front & 0xffff) | back << 16), late = (Shorts)(front >> 16 | (back & 0xffff0000));
-    Shorts entries[4] = {early & 255, early >> 8, late & 255, late >> 8};
-    MTP_UNROLLED for (int n = 0; n < 4; ++n) entries[n] |= tops << (8 - n) & 256;
-    look_up_shorts<Entries>(grid, entries);
+    const Shorts lows[4] = {early & 255, early >> 8, late & 255, late >> 8};
+    MTP_UNROLLED for (int n = 0; n < 4; ++n) store(out + 2 * kLanes * n, lows[n] | (tops << (8 - n) & 256));
+  }
+
+  static MTP_INLINE void put_parcels(const uint16_t* indices, Words signs, const uint8_t* grid, Bytes* out) {
+    Shorts entries[4];
+    look_up_shorts<Entries>(grid, indices, entries);
     MTP_UNROLLED for (int n = 0; n < 4; ++n) {
       GridOfFours::put_codes(entries[n], (Shorts)signs >> 4 * n, grid, out + 2 * n);
     }
@@ -162,8 +195,13 @@ struct IQ3_XXS : GridOfFours<98, 256> {
   }
 
   template <int First>
-  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid) {
-    put_parcels<Lanes<IQ3_XXS, First>>(unit, Shorts{}, with_parity(sevens_apart(word<First>(unit))), grid, out);
+  static MTP_INLINE void indices(const uint8_t* unit, uint16_t* out) {
+    put_indices<First>(unit, Shorts{}, out);
+  }
+
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid, const uint16_t* indices) {
+    put_parcels(indices, with_parity(sevens_apart(word<First>(unit))), grid, out);
   }
 
   template <int First>
@@ -175,11 +213,15 @@ struct IQ3_XXS : GridOfFours<98, 256> {
 // 64 indices, their top bits, 32 bytes of signs, then a 4-bit scale per 32.
 struct IQ3_S : GridOfFours<110, 512> {
   template <int First>
-  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid) {
-    using In = Lanes<IQ3_S, First>;
-    const Words top = In::bytes(unit + 66, [](int parcel, int c) { return c ? 128 : parcel; });
-    const Words signs = In::template words<8>(unit + 74, [](int parcel) { return parcel; });
-    put_parcels<In>(unit, (Shorts)(top | top << 12), signs, grid, out);
+  static MTP_INLINE void indices(const uint8_t* unit, uint16_t* out) {
+    const Words top = Lanes<IQ3_S, First>::bytes(unit + 66, [](int parcel, int c) { return c ? 128 : parcel; });
+    put_indices<First>(unit, (Shorts)(top | top << 12), out);
+  }
+
+  template <int First>
+  static MTP_INLINE void unpack(const uint8_t* unit, Bytes* out, const uint8_t* grid, const uint16_t* indices) {
+    const Words signs = Lanes<IQ3_S, First>::template words<8>(unit + 74, [](int parcel) { return parcel; });
+    put_parcels(indices, signs, grid, out);
   }
 
   template <int First>

@@ -196,6 +196,7 @@ struct Workspace {
   static constexpr int kScales = kRowsAtOnce * kMaxPackedColumns / 32 + 4 * kParcels;
   alignas(64) float scale[Format::kScaleInBlock ? 1 : kScales];
   alignas(64) float offset[Format::kOffsets ? kScales * Format::kOffsetsInGroup : 1];
+  alignas(64) uint16_t indices[Format::kIndices ? kMaxPackedColumns / (32 * kLanes) * Format::kIndices : 1];
   uint8_t copy[kMaxPackedColumns / kUnit * Format::kUnitBytes + Format::kOverread];
 
   __attribute__((noinline, cold)) const uint8_t* padded(const uint8_t* row, int64_t bytes, int64_t reach) {
@@ -263,6 +264,10 @@ class Unpacker {
     const uint8_t* unit = first_ + row * step_;
     if (Rows == 1 && __builtin_expect(uintptr_t(unit) > last_safe_, 0))
       unit = space_.padded(unit, w_.row_bytes, reach_);
+    if constexpr (Format::kIndices != 0) {
+      static_assert(Rows == 1);
+      store_indices(unit);
+    }
     const bool adjoin = Rows > 1 && step_ == w_.row_bytes;  // then they are asked for as one stream
     const int64_t apart = adjoin ? Format::kUnitBytes : step_, pace = (adjoin ? Rows : 1) * Format::kUnitBytes;
     const uint8_t* wanted = unit + ahead;
@@ -317,10 +322,18 @@ class Unpacker {
   }
 
  private:
+  MTP_INLINE void store_indices(const uint8_t* unit) {
+    for (int part = 0; part < parts; unit += Format::kUnitBytes) {
+      unroll<kParcels, kLanes>([&](auto first) MTP_LAMBDA {
+        Format::template indices<decltype(first)::value>(unit, space_.indices + part++ * Format::kIndices);
+      });
+    }
+  }
+
   template <int First>
   MTP_INLINE void unpack(const uint8_t* unit, RowScales own, int part, Held<Format>& out) const {
-    if constexpr (Format::kGrid)
-      Format::template unpack<First>(unit, out.held, w_.grid);
+    if constexpr (Format::kIndices != 0)
+      Format::template unpack<First>(unit, out.held, w_.grid, space_.indices + part * Format::kIndices);
     else
       Format::template unpack<First>(unit, out.held);
     if constexpr (Format::kScaleInBlock) {
