@@ -102,7 +102,10 @@ struct BySixteen : FormatDefaults {
   // From a block's 64 bytes of bit pairs, the word that has those of vectors V and V + 4.
   template <class In, int V>
   static MTP_INLINE Words pair_words(const uint8_t* p) {
-    return In::template words<16>(p, [](int parcel) { return parcel / 4 * 8 + parcel % 2 * 4 + V; });
+    if constexpr (kPieces == 2 && In::parcel(1) == 2)  // which GCC does not find
+      return (Words)twice_each<V>(load<Bytes>(p + In::kStart), load<Bytes>(p + In::kStart + kBytes));
+    else
+      return In::template words<16>(p, [](int parcel) { return parcel / 4 * 8 + parcel % 2 * 4 + V; });
   }
 
   // The same, with V's in bits 0 and 1 of each byte, and the other's in bits 4 and 5.
@@ -146,26 +149,28 @@ struct Q2_K : BySixteen {
   static constexpr bool kOffsets = true;
   static constexpr int kHighShift = kUnsignedBytes ? 0 : 4;  // of the second half's codes
 
-  static constexpr int parcel(int lane) { return paired_parcel(lane); }  // two lanes then share their factors
+  // Two lanes share their factors, so they must be in one block.
+  static constexpr int parcel(int lane) { return kLanes > 8 ? paired_parcel(lane) : BySixteen::parcel(lane); }
+  static constexpr int lane_of(int parcel) { return kLanes > 8 ? paired_lane(parcel) : usual_lane(parcel); }
 
   // A part's offsets are its lanes' first halves', then their second halves'.
   static constexpr int offset_place(int offset) {
     const int own = offset % (2 * kLanes);
-    return offset - own + own / 4 % 2 * kLanes + paired_lane(own / 8 * 4 + own % 4);
+    return offset - own + own / 4 % 2 * kLanes + lane_of(own / 8 * 4 + own % 4);
   }
 
   template <int First>
   static MTP_INLINE void scales(const uint8_t* unit, Floats* out, float* offsets) {
     using In = Lanes<Q2_K, First>;
     const Words both = In::bytes(unit, [](int parcel, int c) { return c < 2 ? scale_of(parcel, 1 - c) : 128; });
-    auto correction = [](int lane) {
-      return lane % 2 ? -0.0625f : (parcel(lane) & 2 ? 0.25f : 1) / (16 >> kHighShift);
-    };
-    const Floats factors = In::two_factors(unit + 80) * constant<Floats, float>(correction);
-    out[0] = to_floats((both >> 4 & 0xf0) >> kHighShift) * doubled<0>(factors);
-    out[1] = to_floats(both & 15) * doubled<0>(factors);
-    store(offsets, to_floats(both >> 8 & 0xf0) * doubled<1>(factors));
-    store(offsets + kLanes, to_floats(both & 0xf0) * doubled<1>(factors));
+    auto correction = [](int lane) { return (parcel(lane) & 2 ? 0.25f : 1) / (16 >> kHighShift); };
+    const Floats factors = In::two_factors(unit + 80);
+    const Floats step = doubled<0>(factors) * constant<Floats, float>(correction),
+                 least = doubled<1>(factors) * -0.0625f;
+    out[0] = to_floats(both >> (4 + kHighShift) & 0xf0 >> kHighShift) * step;
+    out[1] = to_floats(both & 15) * step;
+    store(offsets, to_floats(both >> 8 & 0xf0) * least);
+    store(offsets + kLanes, to_floats(both & 0xf0) * least);
   }
 
   template <int First>
