@@ -26,6 +26,7 @@ from ..speculation.contracts import (
     parents_of,
 )
 from ..speculation.paths import path_to
+from ..speculation.policies import BatchAware
 from ..speculation.sampling import Sampler
 from .acceptors import Acceptor, Verdict, score
 from .expert_views import ExpertViews
@@ -177,8 +178,10 @@ class Decoding:
         """Allows that many more tokens, ending with the first that is in `stops`."""
         self.allowed, self._stops = count, frozenset(stops)
 
-    def _proposals(self) -> Proposals:
+    def _proposals(self, sequences: int) -> Proposals:
         context, policy = self.context, self.policy
+        if isinstance(policy, BatchAware):
+            policy.expect(sequences)
         context.depth = min(self.deepest or policy.most, self.allowed - 1) if self.drafter else 0
         context.least_extended = policy.least_extended
         most = policy.most if self.tree_nodes and context.depth else min(policy.most, context.depth)
@@ -189,12 +192,12 @@ class Decoding:
             proposals.collect(self.drafter)
         return proposals
 
-    def draft(self) -> Block:
-        """The last token, and as many drafts after it as the policy wants."""
+    def draft(self, sequences: int) -> Block:
+        """The last token, and as many drafts after it as the policy wants in a batch of that many."""
         ops = self.target.ops
         tokens = ops.tokens(self.tokens[-1:])
         try:
-            proposals = self._proposals()
+            proposals = self._proposals(sequences)
             drafts, rows = proposals.kept, tokens
             if any(isinstance(draft, DeviceDraft) for draft in drafts):
                 rows = ops.join([tokens, *as_tokens(ops, [draft.token for draft in drafts])])

@@ -16,7 +16,7 @@ def play_round(batch: Sequence[Decoding]) -> list[Round | None]:
     # Draft: each sequence's last token, and guesses at those that follow it.
     blocks = {}
     for sequence in ahead.waiting:
-        blocks[sequence] = sequence.draft()
+        blocks[sequence] = sequence.draft(len(batch))
         timer.drafted(sequence, blocks[sequence])
 
     # Verify: one pass of the target scores every row of every block.

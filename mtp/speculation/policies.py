@@ -15,7 +15,15 @@ _BINS = 8
 _MIDDLES = [(number + 0.5) / _BINS for number in range(_BINS)]  # of their confidences
 
 
-class Cutoff(DepthPolicy):
+class BatchAware(DepthPolicy):
+    """A built-in policy that the engine tells of each round's batch."""
+
+    def expect(self, sequences: int) -> None:
+        """Called before a round's first `depth`, with the number that share its pass."""
+        raise NotImplementedError
+
+
+class Cutoff(BatchAware):
     """Another policy, but it ends at the first draft whose confidence is too low, and drops that one."""
 
     reads_confidence = True
@@ -26,6 +34,10 @@ class Cutoff(DepthPolicy):
         self._least = least
         self.reads_routing = policy.reads_routing
         self.least_extended = max(least, policy.least_extended)
+
+    def expect(self, sequences: int) -> None:
+        if isinstance(self._policy, BatchAware):
+            self._policy.expect(sequences)
 
     def see(self, experts: ExpertView) -> None:
         self._policy.see(experts)
@@ -185,7 +197,7 @@ class Auto(TimedPolicy):
             self._pause = 2 if self._worthwhile else min(wanted, self._LONGEST_PAUSE)
 
 
-class AutoByBatch(DepthPolicy):
+class AutoByBatch(BatchAware):
     """The policy `auto`: one learner for each size of batch, since a row costs more beside others."""
 
     reads_confidence = outlasts_sequence = True
@@ -201,6 +213,12 @@ class AutoByBatch(DepthPolicy):
     @property
     def rests_next_round(self) -> bool:
         return self._learner.rests_next_round
+
+    def expect(self, sequences: int) -> None:
+        if self._pass:
+            self._learn()
+        self._learner = self._learner_for(sequences)
+        self.least_extended = self._learner.least_extended
 
     def depth(self, confidences: Sequence[float]) -> int:
         if self._pass:  # the next round has begun, so the rest of that batch had other policies

@@ -8,6 +8,8 @@ import mtp
 from environment import needs_mlx
 from mtp.engine.generation import Generation
 from mtp.engine.prefixes import Prefixes
+from mtp.speculation.policies import AutoByBatch
+from mtp.speculation.round_costs import TimedPolicy
 
 PROMPTS = ["Explain: sockets", "Continue the story: It was late.", "Explain: lists and the things that they hold", "Hi"]
 
@@ -29,6 +31,23 @@ def trace(result):
 def test_each_of_a_batch_equals_its_solo_run(model, options):
     together = mtp.generate(model, PROMPTS, batch_size=3, max_tokens=30, **options)
     assert list(map(trace, together)) == [trace(mtp.generate(model, p, max_tokens=30, **options)) for p in PROMPTS]
+
+
+@pytest.mark.parametrize("min_confidence", [0, 1e-9])
+def test_auto_starts_a_batch_with_the_learner_of_its_size(model, min_confidence):
+    class DeepWhenAlone(TimedPolicy):
+        def __init__(self, most, sequences):
+            super().__init__(most if sequences == 1 else 1)
+
+        def learn(self, rounds):
+            pass
+
+    def policy(most):
+        return AutoByBatch(most, DeepWhenAlone)
+
+    options = {"policy": policy, "block_size": 4, "max_tokens": 12, "min_confidence": min_confidence}
+    for prompts, drafts in ((PROMPTS[:1], 3), (PROMPTS[:2], 1), (PROMPTS[:1], 3)):
+        assert {len(result.round_drafts[0]) for result in mtp.generate(model, prompts, **options)} == {drafts}
 
 
 @needs_mlx
