@@ -13,6 +13,7 @@ set(src ${CMAKE_CURRENT_SOURCE_DIR}/kernels/csrc)
 set(exact_floats -ffp-contract=off -fno-math-errno)
 
 option(MTP_EVERY_TARGET "Fail if the compiler lacks an instruction set" OFF)
+option(MTP_THIS_CPU "On x86, only check the source of the instruction sets that this CPU lacks" OFF)
 
 find_package(Threads REQUIRED)
 add_library(mtp_engine STATIC
@@ -25,6 +26,15 @@ target_compile_options(mtp_engine PRIVATE ${exact_floats})
 target_include_directories(mtp_engine INTERFACE ${src})
 target_link_libraries(mtp_engine PUBLIC Threads::Threads)
 
+# Sets `result` to whether the flags (ARGN) enable anything that this CPU lacks.
+function(exceeds_this_cpu result)
+  set(list_macros ${CMAKE_CXX_COMPILER} -x c++ -dM -E /dev/null -march=native)
+  execute_process(COMMAND ${list_macros} OUTPUT_VARIABLE own COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND ${list_macros} ${ARGN} OUTPUT_VARIABLE wanted COMMAND_ERROR_IS_FATAL ANY)
+  string(COMPARE NOTEQUAL "${own}" "${wanted}" differs)
+  set(${result} ${differs} PARENT_SCOPE)
+endfunction()
+
 # Compiles the kernels for one instruction set, if the compiler knows its flags (ARGN). A target with a source file
 # of its own only replaces a few kernels of another.
 function(add_simd_target name layer)
@@ -34,7 +44,13 @@ function(add_simd_target name layer)
   endif()
   string(JOIN " " flags ${ARGN})
   check_cxx_compiler_flag("${flags}" compiles_${name})
-  if(compiles_${name})
+  if(MTP_THIS_CPU AND compiles_${name} AND layer MATCHES "^AVX")
+    exceeds_this_cpu(cannot_run ${ARGN})
+  endif()
+  if(cannot_run)
+    add_custom_target(check_${name} ALL ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -DMTP_TARGET=${name}
+      -DMTP_LAYER_${layer} ${ARGN} ${source})
+  elseif(compiles_${name})
     add_library(mtp_${name} OBJECT ${source})
     target_compile_definitions(mtp_${name} PRIVATE MTP_TARGET=${name} MTP_LAYER_${layer})
     target_compile_options(mtp_${name} PRIVATE ${exact_floats} ${ARGN})

@@ -214,7 +214,9 @@ def test_a_dense_head_drafts_for_a_moe(train, command, tiny_model):
     for streamed in (None, 4):
         model = mtp.load(path, head="head", backend="cpu", expert_cache=streamed)
         assert (model.checkpoint.head.dense_width, model.checkpoint.head.experts) == (40, 0)
-        assert mtp.generate(model, "Explain: the number 7", max_tokens=12).accepted
+        # So weak a head needs hundreds of drafts before none being accepted is a fault.
+        results = mtp.generate(model, [f"Explain: the number {n}" for n in range(24)], max_tokens=12)
+        assert sum(result.accepted for result in results)
     assert train("--head", "head", "--steps", 1, model=path, out="b").json["fine_tuned"]
     assert "has no experts" in command("mtp", "convert", path, "out", "--head", "head", "--bits", 8).error
 

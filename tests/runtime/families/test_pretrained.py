@@ -55,6 +55,7 @@ def test_greedy_text_equals_transformers(folder):
     assert result.token_ids == logits[-32:].argmax(-1).tolist()
 
 
+@pytest.mark.thorough
 def test_granites_text_and_routing_equal_transformers_and_its_shipped_head_drafts():
     system = {"role": "system", "content": "You are a tutor."}  # its own has today's date
     question = {"role": "user", "content": "Ann has 12 apples and buys 7 more. How many has she? Explain each step."}
