@@ -59,10 +59,11 @@ def test_attention_reads_what_the_type_keeps(ops, stored, size):
     [
         ("q8_0/q8_0", 256, 16, 0),
         ("q4_0/q4_0", 32, 2, 0),
-        ("q4_0r/q4_0r", 256, 6, 0),
+        *((f"{name}/{name}", size, 6, 0) for name in ("q8_0", "q4_0", "q4_0r") for size in (32, 256)),
         ("q8_0/q4_0", 96, 22, 270),
         ("q4_0/float16", 544, 6, 0),
         ("float16/q8_0", 64, 10, 21),
+        ("float16/q4_0", 64, 10, 0),
     ],
 )
 def test_integer_attention_is_near_the_float_one_and_batch_invariant(simd, stored, size, heads, window):
@@ -77,7 +78,8 @@ def test_integer_attention_is_near_the_float_one_and_batch_invariant(simd, store
         return np.concatenate([ops.attention(cache, q=q[some], k=k[some], v=v[some]) for some in rows])
 
     whole = outputs(True, 300)
-    assert 1e-5 < relative_error(whole, outputs(False, 300)) < (1e-3 if stored.startswith("float") else 0.01)
+    least, most = (1e-5, 1e-3) if stored.startswith("float") else (1e-4, 0.01)  # float keys leave only 16-bit weights
+    assert least < relative_error(whole, outputs(False, 300)) < most
     assert np.array_equal(whole, outputs(True, 1, 2, 4, 7, 254, 255, 257, 258, 299, 300))
 
 
