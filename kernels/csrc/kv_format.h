@@ -21,7 +21,6 @@ class KvFormat {
   void rotate(float* x) const;
   void rotate_back(float* x) const;
   // Row `at` of a page's `rows`, which lies in pieces if they are in groups. `store` overwrites `x`.
-  bool in_groups() const { return in_groups_; }
   void store(const Kernels& kernels, float* x, uint8_t* rows, int at) const;
   void copy(const uint8_t* from_rows, int from, uint8_t* to_rows, int to) const;
   // `count` packed rows from `at` on, as floats.

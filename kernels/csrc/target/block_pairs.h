@@ -5,7 +5,6 @@
 #pragma once
 
 struct ScaledNibbles : FormatDefaults {
-  static constexpr int parcel(int lane) { return lane % 4 * 2 + lane / 4; }
   static constexpr int weight(int parcel, int slot) {
     return 32 * parcel + (parcel % 2 ? slot : slot / 16 * 16 + (slot + 2) % 16);
   }

@@ -21,14 +21,6 @@ struct Unpacked {
   Bytes held[8];
   Floats scale[Form::kHalves];
 
-  template <class Format>
-  static MTP_INLINE Unpacked from(const Held<Format>& packed) {
-    Unpacked made;
-    MTP_UNROLLED for (int v = 0; v < 8; ++v) made.held[v] = packed.codes(v);
-    MTP_UNROLLED for (int half = 0; half < Form::kHalves; ++half) made.scale[half] = packed.scale[half];
-    return made;
-  }
-
   MTP_INLINE Bytes codes(int v) const { return held[v]; }
 };
 
@@ -160,12 +152,7 @@ __attribute__((noinline)) void multiply_directly(const Matrix& w, int64_t begin,
       }
       if (row < rows) {
         auto add = [&](int part, const Held<Format>* held) MTP_LAMBDA {
-          if constexpr (Together) {
-            add_part<Form>(held, x, part, totals[0]);
-          } else {
-            const Unpacked<Form> ready = Unpacked<Form>::from(*held);
-            for (int t = 0; t < turns; ++t) add_part<Form>(&ready, x + t, part, totals[t]);
-          }
+          for (int t = 0; t < turns; ++t) add_part<Form>(held, x + t, part, totals[t]);
         };
         unpacker.template rows<Rows>(row, ahead, add, pairs);
         if constexpr (kCanPair) {
